@@ -1,0 +1,1 @@
+"""What the operator and the runtime share. Only `wire` and `tokens` need outside libraries."""

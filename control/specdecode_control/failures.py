@@ -1,0 +1,30 @@
+"""Why a model or a draft did not load, in a form that the operator turns into a condition."""
+
+from enum import StrEnum
+from typing import Self
+
+
+class Reason(StrEnum):
+    MODEL_NOT_FOUND = "ModelNotFound"
+    MODEL_UNSUPPORTED = "ModelUnsupported"
+    MODEL_UNREADABLE = "ModelUnreadable"
+    DRAFT_INCOMPATIBLE = "DraftIncompatible"
+    DEVICE_UNAVAILABLE = "DeviceUnavailable"
+    INVALID_SETTINGS = "InvalidSettings"
+
+
+class LoadError(Exception):
+    """Prints as `Reason: message`, which is also a failed pod's termination message."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        reason, _, message = text.strip().partition(": ")
+        return cls(Reason(reason), message) if reason in tuple(Reason) else None

@@ -1,0 +1,83 @@
+"""The body of `GET /stats`. Counters only grow while `instance` stays the same."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from specdecode_control._document import Report
+from specdecode_control.drafts import Drafts
+from specdecode_control.policy import Policy
+
+
+@dataclass(kw_only=True)
+class Acceptance(Report):
+    """How one drafter's trees fared."""
+
+    drafts: int = 0
+    """Trees asked for, counting those that came back empty."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    offered: list[list[int]] = field(default_factory=list)
+    """`[depth - 1][sibling rank]`: how often verification reached such a node's parent."""
+    accepted: list[list[int]] = field(default_factory=list)
+    """`[depth - 1][sibling rank]`: how often it then took that node."""
+
+    @property
+    def rate(self) -> float | None:
+        return self.accepted_tokens / self.draft_tokens if self.draft_tokens else None
+
+    @property
+    def length(self) -> float | None:
+        """Tokens committed for each verification, counting the target's own."""
+        return 1 + self.accepted_tokens / self.drafts if self.drafts else None
+
+
+@dataclass(kw_only=True)
+class StepCost(Report):
+    """Time spent on steps of one kind. Large sizes are rounded up into buckets."""
+
+    drafter: str
+    batch_size: int
+    tokens: int
+    draft_steps: int
+    prefill: bool
+    """Whether these steps also read prompts."""
+    count: int = 0
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftState(Report):
+    """The body of `GET /drafts`."""
+
+    active: Drafts
+    loading: Drafts | None = None
+    failed: Drafts | None = None
+    """The last drafts asked for, if they failed to load or broke while running."""
+    error: str | None = None
+    """Why they failed, as `Reason: message`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats(Report):
+    version: Literal[1] = 1
+    instance: str
+    device: str
+    kernel_backend: str
+    """Such as `cpu/avx512` or `reference`."""
+    fallbacks: tuple[str, ...]
+    """Why a faster back end is not in use."""
+    drafts: DraftState
+    policy: Policy
+    requests_running: int
+    requests_waiting: int
+    kv_pages_total: int
+    kv_pages_used: int
+    """Pages that requests hold. Those kept only by the prefix cache count as free."""
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    acceptance: dict[str, Acceptance]
+    """By `Draft.name`."""
+    step_costs: tuple[StepCost, ...]

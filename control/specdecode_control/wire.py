@@ -1,0 +1,37 @@
+"""JSON for the documents of this package, with camelCase keys."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from specdecode_control._document import Document
+
+DRAFTS_FILE = "drafts.json"
+POLICY_FILE = "policy.json"
+PUBLIC_KEY_FILE = "admin.pub"
+
+_D = TypeVar("_D", bound=Document)
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def encode(document: Document) -> str:
+    return _adapter(type(document)).dump_json(document, by_alias=True, exclude_none=True).decode()
+
+
+def decode(kind: type[_D], text: str | bytes) -> _D:
+    """Raises a ValueError that names each field at fault."""
+    try:
+        document: _D = _adapter(kind).validate_json(text, strict=True)
+    except ValidationError as error:
+        faults = (
+            f"{'.'.join(map(str, fault['loc'])) or kind.__name__}: "
+            + fault["msg"].removeprefix("Value error, ")
+            for fault in error.errors()
+        )
+        raise ValueError("; ".join(faults)) from None
+    return document

@@ -1,0 +1,1 @@
+"""The LLM runtime behind `specdecode serve`."""

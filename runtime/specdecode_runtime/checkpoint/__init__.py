@@ -1,0 +1,1 @@
+"""Finding and reading published model folders."""

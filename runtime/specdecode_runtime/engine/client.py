@@ -1,0 +1,189 @@
+"""The API process's handle on its engine process."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import pickle
+import socket
+import sys
+from collections.abc import AsyncGenerator
+from typing import Any, Self
+
+from specdecode_control.drafts import Drafts
+from specdecode_control.failures import LoadError
+from specdecode_control.policy import Policy
+from specdecode_control.stats import Stats
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.messages import EngineInfo, Job, Output
+from specdecode_runtime.engine.protocol import HEADER, Abort, Call, Flush, Update, frame
+
+_log = logging.getLogger(__name__)
+
+
+class EngineDeadError(Exception):
+    """The engine process ended or got stuck."""
+
+
+class EngineClient:
+    info: EngineInfo
+    stats: Stats
+    """Pushed by the engine, so reading it never waits for a step."""
+
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        watchdog_timeout: float,
+    ) -> None:
+        self.failure: str | None = None
+        """Why the engine is dead, once it is."""
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+        self._watchdog_timeout = watchdog_timeout
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._jobs: dict[str, asyncio.Queue[Output | EngineDeadError]] = {}
+        self._calls: dict[int, asyncio.Future[Exception | None]] = {}
+        self._call_numbers = itertools.count()
+        self._dead = asyncio.Event()
+        self._listener: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def start(cls, config: EngineConfig, *, watchdog_timeout: float = 300) -> Self:
+        """Returns once the model is loaded. Raises LoadError or EngineDeadError."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "specdecode_runtime.engine.process"),
+                str(theirs.fileno()),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        client = cls(process, *await asyncio.open_connection(sock=ours), watchdog_timeout)
+        try:
+            client._send(config)
+            greeting = await client._receive()
+            if isinstance(greeting, LoadError):
+                raise greeting
+        except BaseException:
+            await client.close()
+            raise
+        client.info, client.stats = greeting
+        client._listener = asyncio.create_task(client._listen())
+        return client
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def generate(self, job: Job) -> AsyncGenerator[Output]:
+        """Yields until an output has `finish`. Closing the generator sooner aborts the job."""
+        self._send(job)
+        queue = self._jobs[job.id] = asyncio.Queue()
+        if self._watchdog is None:
+            self._reset_watchdog()
+        try:
+            while True:
+                output = await queue.get()
+                if isinstance(output, EngineDeadError):
+                    raise output
+                yield output
+                if output.finish:
+                    return
+        finally:
+            if self._jobs.pop(job.id, None) and not self.failure:
+                self._send(Abort(job.id))
+
+    async def set_policy(self, policy: Policy) -> None:
+        await self._call(policy)
+
+    async def set_drafts(self, drafts: Drafts) -> None:
+        """Loads in the background, then swaps. On LoadError the old drafts go on serving."""
+        await self._call(drafts)
+
+    async def flush_cache(self) -> None:
+        await self._call(Flush())
+
+    async def wait_dead(self) -> None:
+        await self._dead.wait()
+
+    async def close(self) -> None:
+        self._fail("the engine was shut down")
+        await self._process.wait()
+        if self._listener:
+            await self._listener
+
+    async def _call(self, change: Policy | Drafts | Flush) -> None:
+        number = next(self._call_numbers)
+        self._send(Call(number, change))
+        reply = self._calls[number] = asyncio.get_running_loop().create_future()
+        if error := await asyncio.shield(reply):
+            raise error
+
+    def _send(self, message: object) -> None:
+        if self.failure:
+            raise EngineDeadError(self.failure)
+        self._writer.write(frame(message))
+
+    async def _receive(self) -> Any:
+        try:
+            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            return pickle.loads(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            status = await self._process.wait()
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+            raise EngineDeadError(f"the engine process {how}") from None
+
+    async def _listen(self) -> None:
+        try:
+            while not self.failure:
+                self._apply(await self._receive())
+        except EngineDeadError as error:
+            if not self.failure:
+                _log.error("%s", error)
+            self._fail(str(error))
+
+    def _apply(self, update: Update) -> None:
+        if update.stats:
+            self.stats = update.stats
+        for output in update.outputs:
+            if queue := self._jobs.get(output.id):
+                queue.put_nowait(output)
+                if output.finish:
+                    del self._jobs[output.id]
+        for number, error in update.replies.items():
+            if reply := self._calls.pop(number, None):
+                reply.set_result(error)
+        self._reset_watchdog()
+
+    def _reset_watchdog(self) -> None:
+        """An engine with work sends an update after every step."""
+        if self._watchdog:
+            self._watchdog.cancel()
+        self._watchdog = None
+        if self._jobs:
+            loop = asyncio.get_running_loop()
+            self._watchdog = loop.call_later(self._watchdog_timeout, self._on_stuck)
+
+    def _on_stuck(self) -> None:
+        failure = f"the engine finished no step in {self._watchdog_timeout:g} seconds"
+        _log.error("%s", failure)
+        self._fail(failure)
+
+    def _fail(self, failure: str) -> None:
+        if self.failure:
+            return
+        self.failure = failure
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        self._writer.close()
+        for queue in self._jobs.values():
+            queue.put_nowait(EngineDeadError(failure))
+        for reply in self._calls.values():
+            reply.set_result(EngineDeadError(failure))
+        self._jobs.clear()
+        self._calls.clear()
+        self._reset_watchdog()
+        self._dead.set()

@@ -1,0 +1,26 @@
+"""What an engine is started with. Drafts and the policy are set while it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    folder: Path
+    eos_token_ids: tuple[int, ...] = ()
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Of the weights and the KV cache. `auto` follows the checkpoint."""
+    quantization: Literal["none", "int8"] = "none"
+    context_length: int | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    kernel_backend: Literal["auto", "cpu", "reference"] = "auto"
+    threads: int | None = None
+    """By default, the cores that the cgroup allows."""
+    max_running_requests: int = 64
+    max_total_tokens: int | None = None
+    """The KV cache's size. By default it follows the memory that the cgroup allows."""
+    page_size: int = 16
+    chunked_prefill_size: int = 512
+    """The most prompt tokens in one step."""
+    prefix_cache: bool = True

@@ -1,0 +1,82 @@
+"""What goes into an engine and what comes out."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    """Zero keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    """Any integer. The caller draws one for a request that has none."""
+    choice: int = 0
+    """The index among a request's `n` choices."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One sequence to generate. A request with `n` choices is `n` jobs."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    """Zero only scores the prompt. With the prompt, at most `EngineInfo.context_length`."""
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    grammar: str | None = None
+    """An llguidance grammar."""
+    prediction: list[int] = field(default_factory=list)
+    """Text that the output is expected to repeat, for the n-gram drafter."""
+    cache_salt: str = ""
+    logprobs: int | None = None
+    """How many alternatives to give beside each token's logprob. None gives no logprobs."""
+    prompt_logprobs: bool = False
+    """Gives `logprobs` for the prompt too."""
+    logprobs_after_temperature: bool = False
+    hidden_states: bool = False
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    chosen: float
+    top: list[tuple[int, float]]
+    """(token, logprob), likeliest first."""
+
+
+@dataclass(kw_only=True)
+class Output:
+    """What one step added to one job."""
+
+    id: str
+    tokens: list[int] = field(default_factory=list)
+    """The stop token is included, when one ended the job."""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    """In the first output only: one for each prompt token after the first."""
+    hidden_states: list[list[float]] = field(default_factory=list)
+    """For each token, the normed last-layer state that predicted it."""
+    cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache. The same in all of a job's outputs."""
+    drafted: int = 0
+    accepted: int = 0
+    """The first `accepted` of `tokens` had been drafted."""
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    device: Literal["cpu", "cuda"]
+    kernel_backend: str
+    context_length: int
+    """The longest prompt plus output: the model's limit, or the KV cache's if that is less."""
+    vocab_size: int
