@@ -1,0 +1,151 @@
+// Python bindings. Buffers arrive as plain addresses, so nothing here depends on torch and a call
+// costs well under a microsecond. specdecode_kernels.cpu checks shapes and keeps buffers alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "ngram.h"
+#include "ops.h"
+#include "threads.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace specdecode;
+
+namespace {
+
+using Address = uintptr_t;
+float* floats(Address address) { return reinterpret_cast<float*>(address); }
+int64_t* integers(Address address) { return reinterpret_cast<int64_t*>(address); }
+
+// Fastest first.
+std::vector<std::tuple<std::string, const Ops*>> instruction_sets() {
+  std::vector<std::tuple<std::string, const Ops*>> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.emplace_back("avx512", &avx512::ops);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.emplace_back("avx2", &avx2::ops);
+  }
+#endif
+  sets.emplace_back("portable", &portable::ops);
+  return sets;
+}
+
+void require_below(const char* what, const int64_t* values, int64_t count, int64_t limit) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (values[i] >= 0 && values[i] < limit) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(values[i]) +
+                            " is not in [0, " + std::to_string(limit) + ")");
+  }
+}
+
+void bind_arguments(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32).value("bf16", Format::bf16)
+      .value("f16", Format::f16).value("int8", Format::int8);
+
+  nb::class_<Matrix>(m, "Matrix").def(
+      "__init__", [](Matrix* self, Address data, Format format, int64_t outputs, int64_t inputs,
+                     bool gated, Address scales, Address bias) {
+        *self = {floats(data), format, outputs, inputs, gated, floats(scales), floats(bias)};
+      });
+
+  nb::class_<Attention>(m, "Attention").def(
+      "__init__",
+      [](Attention* self, int64_t heads, int64_t kv_heads, int64_t head_dim, Address rotation) {
+        *self = {heads, kv_heads, head_dim, 0, floats(rotation), {}, {}};
+      });
+
+  // Checked once a batch, so that the layers need not.
+  nb::class_<Layout>(m, "Layout").def(
+      "__init__", [](Layout* self, int64_t tokens, int64_t sequences, int64_t page_size,
+                     int64_t width, Address positions, Address slots, Address ancestors,
+                     Address query_offsets, Address tree_starts, Address page_table,
+                     int64_t position_limit, int64_t slot_limit) {
+        *self = {tokens, sequences, page_size, width, integers(positions), integers(slots),
+                 integers(ancestors), integers(query_offsets), integers(tree_starts),
+                 integers(page_table)};
+        require_below("position", self->positions, tokens, position_limit);
+        require_below("position", self->positions, tokens, width * page_size);
+        require_below("slot", self->slots, tokens, slot_limit);
+        require_below("page", self->page_table, sequences * width, slot_limit / page_size);
+      });
+}
+
+void bind_ops(nb::module_& m) {
+  m.def("instruction_sets", instruction_sets, nb::rv_policy::reference);
+  m.def("set_thread_count", set_thread_count);
+
+  nb::class_<Ops>(m, "Ops")
+      .def_ro("panel_width", &Ops::panel_width)
+      .def("pack",
+           [](const Ops& ops, const Matrix& w, Address rows, Format format, Address bias) {
+             ops.pack(w, floats(rows), format, floats(bias));
+           },
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("embed",
+           [](const Ops& ops, const Matrix& w, Address ids, int64_t count, Address out) {
+             require_below("token id", integers(ids), count, w.outputs);
+             ops.embed(w, integers(ids), count, floats(out));
+           })
+      .def("linear",
+           [](const Ops& ops, const Matrix& w, Address x, int64_t rows, Address norm, float epsilon,
+              Address residual, Address out) {
+             ops.linear(w, floats(x), rows, {floats(norm), epsilon}, floats(residual), floats(out));
+           })
+      .def("rms_norm",
+           [](const Ops& ops, Address x, int64_t rows, int64_t width, Address norm, float epsilon,
+              Address out) {
+             ops.rms_norm(floats(x), rows, width, {floats(norm), epsilon}, floats(out));
+           })
+      .def("attention",
+           [](const Ops& ops, Address qkv, Attention attention, int64_t window, Address query_norm,
+              Address key_norm, float epsilon, const Layout& layout, Address cache, Format format,
+              int64_t slots, Address out) {
+             attention.window = window;
+             attention.query_norm = {floats(query_norm), epsilon};
+             attention.key_norm = {floats(key_norm), epsilon};
+             const Cache pages{floats(cache), format, slots};
+             ops.rotate_and_store(floats(qkv), attention, layout, pages);
+             ops.attend(floats(qkv), attention, layout, pages, floats(out));
+           })
+      .def("choose",
+           [](const Ops& ops, Address logits, int64_t rows, int64_t vocab,
+              Address cutoffs, Address keys, int64_t count, float sharpness, Address tokens,
+              Address probabilities) {
+             const float* real = floats(cutoffs);
+             const int64_t* whole = integers(keys);
+             const Draws draws{real, real + rows, real + 2 * rows,
+                               whole, whole + rows, whole + 2 * rows};
+             ops.choose(floats(logits), rows, vocab, draws, count, sharpness,
+                        integers(tokens), floats(probabilities));
+           });
+}
+
+void bind_ngram(nb::module_& m) {
+  nb::class_<NgramIndex>(m, "NgramIndex")
+      .def(nb::init<int64_t, int, int>(), "capacity"_a, "min_window"_a, "max_window"_a)
+      .def("begin", &NgramIndex::begin, "owner"_a)
+      .def("extend", &NgramIndex::extend, "tokens"_a)
+      .def("propose",
+           [](const NgramIndex& self, const NgramIndex* corpus, int depth, int nodes,
+              int min_breadth, int max_breadth, float min_probability) {
+             return self.propose(corpus, {depth, nodes, min_breadth, max_breadth, min_probability});
+           },
+           "corpus"_a.none(), "depth"_a, "nodes"_a, "min_breadth"_a, "max_breadth"_a,
+           "min_probability"_a);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  bind_arguments(m);
+  bind_ops(m);
+  bind_ngram(m);
+}

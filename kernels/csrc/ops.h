@@ -1,0 +1,68 @@
+// The arguments of every CPU kernel. Activations are contiguous rows of fp32.
+#pragma once
+
+#include <cstdint>
+
+namespace specdecode {
+
+enum class Format { f32, bf16, f16, int8 };
+
+// Weights as [panel][input][panel width]. A gated panel holds gate outputs, then their up outputs.
+struct Matrix {
+  void* data;
+  Format format;
+  int64_t outputs, inputs;
+  bool gated;
+  float* scales;  // int8 only: one for each panel column
+  float* bias;    // optional: one for each panel column
+};
+
+struct Norm {
+  const float* weight;  // null for no norm
+  float epsilon;
+};
+
+struct Layout {
+  int64_t tokens, sequences, page_size, page_table_width;
+  const int64_t *positions, *slots, *ancestors;  // for each token
+  const int64_t *query_offsets, *tree_starts;    // for each sequence
+  const int64_t* page_table;
+};
+
+struct Attention {
+  int64_t heads, kv_heads, head_dim;
+  int64_t window;         // 0 for none
+  const float* rotation;  // [position][cosines, then sines]
+  Norm query_norm, key_norm;
+};
+
+// [keys, then values][kv head][slot][head dim]
+struct Cache {
+  void* data;
+  Format format;
+  int64_t slots;
+};
+
+struct Draws {
+  const float *temperature, *top_p, *min_p;
+  const int64_t *top_k, *stream, *position;
+};
+
+struct Ops {
+  int64_t panel_width;
+  void (*pack)(const Matrix&, const void* rows, Format rows_format, const float* bias);
+  void (*embed)(const Matrix&, const int64_t* ids, int64_t count, float* out);
+  void (*linear)(const Matrix&, const float* x, int64_t rows, Norm, const float* residual,
+                 float* out);
+  void (*rms_norm)(const float* x, int64_t rows, int64_t width, Norm, float* out);
+  void (*rotate_and_store)(float* qkv, const Attention&, const Layout&, const Cache&);
+  void (*attend)(const float* qkv, const Attention&, const Layout&, const Cache&, float* out);
+  void (*choose)(const float* logits, int64_t rows, int64_t vocab, const Draws&,
+                 int64_t count, float sharpness, int64_t* tokens, float* probabilities);
+};
+
+namespace portable { extern const Ops ops; }
+namespace avx2 { extern const Ops ops; }
+namespace avx512 { extern const Ops ops; }
+
+}  // namespace specdecode

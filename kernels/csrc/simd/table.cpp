@@ -1,0 +1,10 @@
+// Compiled once for each instruction set, which ISA names.
+#include "attention.h"
+#include "linear.h"
+#include "sampling.h"
+
+namespace specdecode::ISA {
+
+const Ops ops{kPanelWidth, pack, embed, linear, rms_norm, rotate_and_store, attend, choose};
+
+}  // namespace specdecode::ISA

@@ -1,0 +1,172 @@
+// One vector type for each instruction set, and the number formats that load into it.
+//
+// Everything under simd/ is in the ISA namespace and calls no standard template. Otherwise the
+// linker could merge an AVX-512 copy of some inline function into the portable path.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "../ops.h"
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace specdecode::ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
+#else
+constexpr int kLanes = 4;
+#define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T> INLINE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T> INLINE T greater(T a, T b) { return a < b ? b : a; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T> INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Ints lane_numbers() { return Ints{EVEN_LANES} / 2; }
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Sums neighbouring lanes: those of `a` fill the low half, those of `b` the high half.
+INLINE Vec add_pairs(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, EVEN_LANES) + __builtin_shufflevector(a, b, ODD_LANES);
+#else
+  return __builtin_shuffle(a, b, Ints{EVEN_LANES}) + __builtin_shuffle(a, b, Ints{ODD_LANES});
+#endif
+}
+
+INLINE float sum_lanes(Vec v) {
+  UNROLL for (int width = kLanes; width > 1; width /= 2) v = add_pairs(v, v);
+  return v[0];
+}
+
+INLINE float max_lane(Vec v) {
+  float best = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = greater(best, v[lane]);
+  return best;
+}
+
+struct Bf16 { uint16_t bits; };
+struct F16 { uint16_t bits; };
+
+INLINE float to_float(float x) { return x; }
+INLINE float to_float(int8_t x) { return x; }
+INLINE float to_float(Bf16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  return read<float>(&bits);
+}
+INLINE float to_float(F16 x) {
+  const uint32_t shifted = uint32_t(x.bits & 0x7fff) << 13;
+  const uint32_t special = shifted | 0x7f800000;
+  const float size =
+      shifted >= 0x0f800000 ? read<float>(&special) : read<float>(&shifted) * 0x1p112f;
+  return x.bits & 0x8000 ? -size : size;
+}
+
+// These round to the nearest value, and to the even one in a tie.
+INLINE void assign(float& to, float x) { to = x; }
+INLINE void assign(int8_t& to, float x) { to = int8_t((x + 0x1.8p23f) - 0x1.8p23f); }
+INLINE void assign(Bf16& to, float x) {
+  const auto bits = read<uint32_t>(&x);
+  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+INLINE void assign(F16& to, float x) {
+  const float size = __builtin_fabsf(x);
+  const auto bits = read<uint32_t>(&size);
+  uint32_t half;
+  if (!(size < 65520.f)) half = x != x ? 0x7e00 : 0x7c00;
+  else if (size < 0x1p-14f) half = uint32_t((size * 0x1p24f + 0x1p23f) - 0x1p23f);
+  else half = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  to.bits = half | (read<uint32_t>(&x) >> 16 & 0x8000);
+}
+
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+#if defined(__AVX512F__)
+// The masked forms, because GCC 12 warns about the undefined source in the plain ones.
+INLINE Vec load(const F16* from) { return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)); }
+INLINE Words widen(const Bf16* from) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from)));
+}
+INLINE Ints widen(const int8_t* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
+}
+#elif defined(__AVX2__)
+INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE Words widen(const Bf16* from) { return Words(_mm256_cvtepu16_epi32(read<__m128i>(from))); }
+INLINE Ints widen(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+#else
+INLINE Vec load(const F16* from) {
+  return Vec{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+}
+INLINE Words widen(const Bf16* from) { return __builtin_convertvector(read<Shorts>(from), Words); }
+INLINE Ints widen(const int8_t* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
+#endif
+INLINE Vec load(const Bf16* from) { return Vec(widen(from) << 16); }
+INLINE Vec load(const int8_t* from) { return __builtin_convertvector(widen(from), Vec); }
+
+// Loads no more than `count` values; the other lanes get `filler`.
+template <class T> INLINE Vec load(const T* from, int64_t count, float filler = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    lanes[lane] = lane < count ? to_float(from[lane]) : filler;
+  }
+  return load(lanes);
+}
+
+INLINE void store(float* to, Vec v, int64_t count = kLanes) {
+  if (__builtin_expect(count >= kLanes, 1)) std::memcpy(to, &v, sizeof v);
+  else for (int lane = 0; lane < count; ++lane) to[lane] = v[lane];
+}
+
+// Calls `body` with a value of the C++ type that stands for `format`.
+template <class Body> void with_float_type(Format format, const Body& body) {
+  if (format == Format::bf16) body(Bf16{});
+  else if (format == Format::f16) body(F16{});
+  else body(float{});
+}
+
+template <class Body> void with_type(Format format, const Body& body) {
+  if (format == Format::int8) body(int8_t{});
+  else with_float_type(format, body);
+}
+
+}  // namespace specdecode::ISA

@@ -1,0 +1,106 @@
+import enum
+
+class Format(enum.Enum):
+    f32 = 0
+    bf16 = 1
+    f16 = 2
+    int8 = 3
+
+class Matrix:
+    def __init__(
+        self,
+        data: int,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        gated: bool,
+        scales: int,
+        bias: int,
+        /,
+    ) -> None: ...
+
+class Attention:
+    def __init__(self, heads: int, kv_heads: int, head_dim: int, rotation: int, /) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        tokens: int,
+        sequences: int,
+        page_size: int,
+        page_table_width: int,
+        positions: int,
+        slots: int,
+        ancestors: int,
+        query_offsets: int,
+        tree_starts: int,
+        page_table: int,
+        position_limit: int,
+        slot_limit: int,
+        /,
+    ) -> None: ...
+
+class Ops:
+    @property
+    def panel_width(self) -> int: ...
+    def pack(self, matrix: Matrix, rows: int, format: Format, bias: int, /) -> None: ...
+    def embed(self, matrix: Matrix, ids: int, count: int, out: int, /) -> None: ...
+    def linear(
+        self,
+        matrix: Matrix,
+        x: int,
+        rows: int,
+        norm: int,
+        epsilon: float,
+        residual: int,
+        out: int,
+        /,
+    ) -> None: ...
+    def rms_norm(
+        self, x: int, rows: int, width: int, norm: int, epsilon: float, out: int, /
+    ) -> None: ...
+    def attention(
+        self,
+        qkv: int,
+        attention: Attention,
+        window: int,
+        query_norm: int,
+        key_norm: int,
+        epsilon: float,
+        layout: Layout,
+        cache: int,
+        format: Format,
+        slots: int,
+        out: int,
+        /,
+    ) -> None: ...
+    def choose(
+        self,
+        logits: int,
+        rows: int,
+        vocab: int,
+        cutoffs: int,
+        keys: int,
+        count: int,
+        sharpness: float,
+        tokens: int,
+        probabilities: int,
+        /,
+    ) -> None: ...
+
+class NgramIndex:
+    def __init__(self, capacity: int, min_window: int, max_window: int) -> None: ...
+    def begin(self, owner: int) -> None: ...
+    def extend(self, tokens: list[int]) -> None: ...
+    def propose(
+        self,
+        corpus: NgramIndex | None,
+        depth: int,
+        nodes: int,
+        min_breadth: int,
+        max_breadth: int,
+        min_probability: float,
+    ) -> tuple[list[int], list[int], list[float]]: ...
+
+def instruction_sets() -> list[tuple[str, Ops]]: ...
+def set_thread_count(count: int, /) -> None: ...

@@ -1,0 +1,125 @@
+"""The definition of each kernel, which the other back ends are tested against."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from specdecode_kernels.interface import Attend, AttentionLayer, Draws, Heads, Layout, Norm
+from specdecode_kernels.reference.sampling import choose_in_row
+
+
+def _by_row(function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+    out = x.new_empty(len(x), width)
+    for index, row in enumerate(x):
+        out[index] = function(row.clone())  # Vendor kernels pick their order by alignment too.
+    return out
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+class _Linear:
+    def __init__(
+        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None, gated: bool
+    ) -> None:
+        self.outputs, self.inputs = len(weight) // (2 if gated else 1), weight.shape[1]
+        self._scales = torch.ones(len(weight), device=weight.device)
+        if dtype is torch.int8:
+            peaks = weight.float().abs().amax(1)
+            self._scales = torch.where(peaks > 0, peaks / 127, 1)
+            weight = (weight.float() / self._scales[:, None]).round()
+        self._weight = weight.to(dtype, copy=True)
+        self._bias = 0.0 if bias is None else bias.to(weight.device, torch.float32, copy=True)
+        self._gated = gated
+
+    def __call__(
+        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        weight = self._weight.float()
+
+        def project(row: Tensor) -> Tensor:
+            y = weight @ (_normed(row, norm) if norm else row) * self._scales + self._bias
+            return silu(y[: self.outputs]) * y[self.outputs :] if self._gated else y
+
+        out = _by_row(project, x, self.outputs)
+        return out if residual is None else out + residual
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._weight[ids].float() * self._scales[ids, None]
+
+
+def _visible_slots(layout: Layout) -> list[Tensor]:
+    """For each token, the slots that it sees, in position order."""
+    offsets, tree_starts = layout.query_offsets.tolist(), layout.tree_starts.tolist()
+    positions, ancestors = layout.positions.tolist(), layout.ancestors.tolist()
+    within_page = torch.arange(layout.page_size, device=layout.page_table.device)
+    visible = []
+    for sequence, tree_start in enumerate(tree_starts):
+        slots = (layout.page_table[sequence, :, None] * layout.page_size + within_page).flatten()
+        for token in range(offsets[sequence], offsets[sequence + 1]):
+            nodes = [tree_start + bit for bit in range(64) if ancestors[token] >> bit & 1]
+            causal = slots[: min(positions[token] + 1, tree_start)]
+            visible.append(torch.cat([causal, slots[nodes]]) if nodes else causal)
+    return visible
+
+
+def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, -1), rotation.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _attend(
+    heads: Heads,
+    layout: Layout,
+    visible: list[Tensor],
+    cache: Tensor,
+    qkv: Tensor,
+    layer: AttentionLayer,
+) -> Tensor:
+    keys, values = cache[layer.index]
+    out = qkv.new_empty(len(qkv), heads.query * heads.dim)
+    for token, slots in enumerate(visible):
+        q, k, v = qkv[token].clone().view(-1, heads.dim).split([heads.query, heads.kv, heads.kv])
+        if norms := layer.query_and_key_norms:
+            q, k = _normed(q, norms[0]), _normed(k, norms[1])
+        rotation = heads.rotation[layout.positions[token]]
+        keys[:, layout.slots[token]] = _rotated(k, rotation).to(cache.dtype)
+        values[:, layout.slots[token]] = v.to(cache.dtype)
+        seen = slots[-layer.window :]
+        groups = _rotated(q, rotation).view(heads.kv, -1, heads.dim)
+        scores = groups @ keys[:, seen].float().mT * heads.dim**-0.5
+        out[token] = (scores.softmax(-1) @ values[:, seen].float()).flatten()
+    return out
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(
+        self, weight: Tensor, dtype: torch.dtype, *, bias: Tensor | None = None, gated: bool = False
+    ) -> _Linear:
+        return _Linear(weight.to(self.device), dtype, bias, gated)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _by_row(partial(_normed, norm=norm), x, x.shape[1])
+
+    def plan_attention(self, heads: Heads, layout: Layout, cache: Tensor) -> Attend:
+        return partial(_attend, heads, layout, _visible_slots(layout), cache)
+
+    def choose(
+        self, logits: Tensor, draws: Draws, count: int = 1, sharpness: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        tokens = torch.full((len(logits), count), -1, device=self.device)
+        shares = torch.zeros(len(logits), count, device=self.device)
+        settings = zip(draws.cutoffs.T.tolist(), draws.keys.T.tolist(), strict=True)
+        for row, (cutoffs, keys) in enumerate(settings):
+            best, share = choose_in_row(logits[row].clone(), cutoffs, keys, count, sharpness)
+            tokens[row, : len(best)], shares[row, : len(best)] = best, share
+        return tokens, shares
