@@ -1,0 +1,97 @@
+"""The admin port. Bodies are the documents of `specdecode_control`; errors are one line of text."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from specdecode_control import wire
+from specdecode_control.drafts import Drafts
+from specdecode_control.failures import LoadError
+from specdecode_control.policy import Policy
+from specdecode_control.stats import DraftState, Stats
+from specdecode_runtime.engine.client import EngineClient, EngineDeadError
+from specdecode_runtime.server.auth import check_admin
+from specdecode_runtime.server.errors import ApiError
+from specdecode_runtime.server.exchange import read_body
+from specdecode_runtime.server.state import ServerState
+
+_log = logging.getLogger(__name__)
+
+_Change = TypeVar("_Change", Policy, Drafts)
+_Action = Callable[[Request], Awaitable[Stats | Policy | DraftState | None]]
+
+
+def admin_app(state: ServerState) -> Starlette:
+    def engine() -> EngineClient:
+        return state.loaded_model().engine
+
+    async def read(request: Request, kind: type[_Change]) -> _Change:
+        body = await read_body(request, state.settings.client_timeout)
+        try:
+            return wire.decode(kind, body)
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
+
+    async def get_stats(request: Request) -> Stats:
+        return engine().stats
+
+    async def get_policy(request: Request) -> Policy:
+        return engine().stats.policy
+
+    async def put_policy(request: Request) -> Policy:
+        policy = await read(request, Policy)
+        await engine().set_policy(policy)
+        _log.info("the policy changed", extra={"policy": wire.encode(policy)})
+        return policy
+
+    async def get_drafts(request: Request) -> DraftState:
+        return engine().stats.drafts
+
+    async def put_drafts(request: Request) -> DraftState:
+        drafts = await read(request, Drafts)
+        await engine().set_drafts(drafts)  # Nothing cancels this when the caller leaves.
+        _log.info("the drafts changed", extra={"draft": drafts.stable.name})
+        return engine().stats.drafts
+
+    async def flush_cache(request: Request) -> None:
+        await engine().flush_cache()
+        _log.info("the caches were flushed")
+
+    async def drain(request: Request) -> None:
+        state.draining = True
+        _log.info("draining: readiness is off")
+
+    def route(method: str, path: str, action: _Action) -> Route:
+        async def endpoint(request: Request) -> Response:
+            try:
+                check_admin(request, state.settings.admin_access)
+                document = await action(request)
+            except ApiError as error:
+                return PlainTextResponse(str(error), error.status, error.headers)
+            except LoadError as error:
+                return PlainTextResponse(str(error), 422)
+            except EngineDeadError as error:
+                return PlainTextResponse(str(error), 503)
+            except ClientDisconnect:
+                return PlainTextResponse("the body was cut short", 400)
+            body = wire.encode(document) if document else "{}"
+            return Response(body, media_type="application/json")
+
+        return Route(path, endpoint, methods=[method])
+
+    return Starlette(
+        routes=[
+            route("GET", "/stats", get_stats),
+            route("GET", "/policy", get_policy),
+            route("PUT", "/policy", put_policy),
+            route("GET", "/drafts", get_drafts),
+            route("PUT", "/drafts", put_drafts),
+            route("POST", "/flush_cache", flush_cache),
+            route("POST", "/drain", drain),
+        ]
+    )

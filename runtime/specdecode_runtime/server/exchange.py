@@ -1,0 +1,98 @@
+"""One HTTP request and its response, with a client that may stall or leave at any time."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Send
+
+from specdecode_runtime.server.errors import ApiError
+from specdecode_runtime.server.limits import MAX_BODY_BYTES
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the stream back.
+]
+
+
+async def read_body(request: Request, stall_seconds: float) -> bytes:
+    too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    loop = asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(stall_seconds) as deadline:
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+                deadline.reschedule(loop.time() + stall_seconds)
+    except TimeoutError:
+        raise ApiError(408, f"no part of the body came for {stall_seconds:g} seconds") from None
+    return bytes(body)
+
+
+class Exchange:
+    """Raises ClientDisconnect when the client has left, or has stopped reading."""
+
+    def __init__(self, request: Request, send: Send, stall_seconds: float) -> None:
+        self.request = request
+        self.headers: dict[str, str] = {}
+        """Added to the response."""
+        self._raw_send = send
+        self._stall_seconds = stall_seconds
+        self._streaming = False
+
+    async def read_body(self) -> bytes:
+        return await read_body(self.request, self._stall_seconds)
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """Cancels `work` as soon as the client leaves. Read the body first."""
+        task = asyncio.create_task(work)
+        departure = asyncio.ensure_future(self.request.receive())
+        try:
+            await asyncio.wait([task, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            departure.cancel()
+            task.cancel()
+            await asyncio.wait([task])
+        if task.cancelled():
+            raise ClientDisconnect
+        task.result()
+
+    async def respond(self, response: Response) -> None:
+        response.headers.update(self.headers)
+        await response(self.request.scope, self.request.receive, self._send)
+
+    async def start_events(self) -> None:
+        extra = [(name.encode(), value.encode()) for name, value in self.headers.items()]
+        self._streaming = True
+        await self._send(
+            {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS + extra}
+        )
+
+    async def send_event(self, event: object) -> None:
+        body = b"data: %b\n\n" % to_json(event)
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end_events(self) -> None:
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def fail(self, error: ApiError) -> None:
+        if self._streaming:
+            await self.send_event(error.body())
+            await self.end_events()
+        else:
+            await self.respond(error.response())
+
+    async def _send(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                await self._raw_send(message)
+        except TimeoutError:
+            raise ClientDisconnect from None

@@ -1,0 +1,58 @@
+"""One listening port: a socket that is bound early, and uvicorn on it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Generator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from specdecode_control.failures import LoadError, Reason
+
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep idle connections, so that they close first.
+_CLOSE_SECONDS = 5
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        problem = f"cannot listen on {host}:{port}: {cause}; check --host and {flag}"
+        raise LoadError(Reason.INVALID_SETTINGS, problem) from None
+
+
+class Listener(uvicorn.Server):
+    def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=_CLOSE_SECONDS,
+            )
+        )
+        self._socket = sock
+        host, port = sock.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def listen(self) -> None:
+        """Until `should_exit` is set."""
+        await self.serve([self._socket])
+
+    def retire_connections(self) -> None:
+        """Closes each once it is idle, so that its client's next request finds another replica."""
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # One handler in run.py stops both ports, in order.

@@ -1,0 +1,66 @@
+"""From a model's name to an engine that is ready for jobs."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, replace
+
+from specdecode_control.failures import LoadError
+from specdecode_runtime.checkpoint.source import resolve
+from specdecode_runtime.engine.client import EngineClient
+from specdecode_runtime.server.checkpoint_defaults import eos_token_ids, sampling_defaults
+from specdecode_runtime.server.schema import SamplingFields
+from specdecode_runtime.server.settings import ModelSettings, Speculation
+from specdecode_runtime.server.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    engine: EngineClient
+    tokenizer: Tokenizer | None
+    """None under `--skip-tokenizer-init`."""
+    eos_token_ids: frozenset[int]
+    defaults: SamplingFields
+    auto_truncate: bool
+
+
+async def load_model(settings: ModelSettings) -> Model:
+    """Raises LoadError or EngineDeadError. The caller closes the engine."""
+    folder = await asyncio.to_thread(resolve, settings.source)
+    eos = await asyncio.to_thread(eos_token_ids, folder)
+    defaults = sampling_defaults(folder)
+    tokenizer = asyncio.create_task(
+        asyncio.to_thread(lambda: None if settings.skip_tokenizer else Tokenizer(folder, eos))
+    )
+    engine = None
+    try:
+        engine = await EngineClient.start(
+            replace(settings.engine, folder=folder, eos_token_ids=eos),
+            watchdog_timeout=settings.watchdog_timeout,
+        )
+        await _start_speculation(engine, settings.speculation)
+        return Model(
+            name=settings.served_name,
+            engine=engine,
+            tokenizer=await tokenizer,
+            eos_token_ids=frozenset(eos),
+            defaults=defaults,
+            auto_truncate=settings.auto_truncate,
+        )
+    except BaseException:
+        tokenizer.cancel()  # Also hides its own error: the engine's says more.
+        if engine:
+            await engine.close()
+        raise
+
+
+async def _start_speculation(engine: EngineClient, speculation: Speculation) -> None:
+    try:
+        await engine.set_drafts(speculation.drafts)
+    except LoadError as error:
+        if speculation.required:
+            raise
+        _log.error("decoding plainly, since the draft did not load: %s", error)
+    await engine.set_policy(speculation.policies[engine.info.device])

@@ -1,0 +1,236 @@
+"""From a request to the engine's jobs, with every check that needs the model.
+
+Planning tokenizes and compiles grammars, so it runs on a worker thread.
+"""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from specdecode_runtime.engine.messages import Job, Sampling
+from specdecode_runtime.server import limits
+from specdecode_runtime.server.errors import ApiError, invalid
+from specdecode_runtime.server.grammar import compile_rules, format_rule
+from specdecode_runtime.server.loading import Model
+from specdecode_runtime.server.schema import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    SamplingFields,
+)
+from specdecode_runtime.server.tokenizer import Tokenizer
+from specdecode_runtime.server.tool_use import ToolUse, template_messages, template_tools
+
+_COMPLETION_DEFAULT_TOKENS = 16  # OpenAI's.
+_GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+_ALWAYS_TOKENIZED_CHARACTERS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Choice:
+    job: Job
+    prompt_text: str | None
+    """The text that `job.prompt` came from, if it came from text and was not truncated."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    request: GenerationRequest
+    choices: list[Choice]
+    echo: bool
+    tools: ToolUse | None
+    silent_tokens: frozenset[int]
+    """Those that add no text."""
+
+
+def plan_request(request: GenerationRequest, model: Model, request_id: str) -> Plan:
+    _check_combinations(request)
+    _check_token_ids(request.stop_token_ids, model, "stop_token_ids")
+    _check_token_ids(request.logit_bias, model, "logit_bias")
+    if request.stop:
+        _tokenizer_for("stop", model)
+
+    echo, tools = False, None
+    if isinstance(request, ChatRequest):
+        tokenizer = _tokenizer_for("messages", model)
+        tools = ToolUse.of(request, tokenizer)
+        prompts: list[str | list[int]] = [
+            tokenizer.render_chat(
+                template_messages(request.messages, tokenizer),
+                template_tools(request) if tools else None,
+                request.chat_template_kwargs,
+            )
+        ]
+    else:
+        assert isinstance(request, CompletionRequest)
+        prompts, echo = request.prompt, request.echo
+    if _wanted_tokens(request) == 0 and not echo:
+        raise invalid(_length_param(request), "must be at least 1, unless echo is set")
+
+    fitted = [_fit(prompt, request, model) for prompt in prompts]
+    if request.return_hidden_states:
+        _check_hidden_states(request, sum(max_tokens for _, max_tokens, _ in fitted))
+    common = Job(
+        id=request_id,
+        prompt=[],
+        max_tokens=0,
+        sampling=_sampling(request, model),
+        stop_token_ids=frozenset(request.stop_token_ids),
+        ignore_eos=request.ignore_eos,
+        grammar=_grammar(request, tools, model),
+        prediction=_prediction(request, model),
+        cache_salt=request.cache_salt,
+        logprobs=request.alternatives,
+        prompt_logprobs=echo and request.alternatives is not None,
+        logprobs_after_temperature=request.logprobs_after_temperature,
+        hidden_states=request.return_hidden_states,
+    )
+    choices: list[Choice] = []
+    for ids, max_tokens, text in fitted:
+        seed = secrets.randbits(63) if request.seed is None else request.seed
+        for number in range(request.n):
+            job = replace(
+                common,
+                id=f"{request_id}-{len(choices)}",
+                prompt=ids,
+                max_tokens=max_tokens,
+                sampling=replace(common.sampling, seed=seed, choice=number),
+            )
+            choices.append(Choice(job, text))
+    silent = _silent_tokens(request, tools, model.tokenizer)
+    return Plan(request=request, choices=choices, echo=echo, tools=tools, silent_tokens=silent)
+
+
+def _check_combinations(request: GenerationRequest) -> None:
+    if request.choices > limits.MAX_CHOICES:
+        problem = f"asks for {request.choices} choices, and the limit is {limits.MAX_CHOICES}"
+        raise invalid("n", problem)
+    if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
+        raise invalid("max_tokens", "differs from max_completion_tokens; give one of them")
+    if isinstance(request, ChatRequest) and request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    if request.logprobs_after_temperature and request.alternatives is None:
+        raise invalid("logprobs_after_temperature", "needs logprobs")
+
+
+def _check_token_ids(ids: Collection[int], model: Model, param: str) -> None:
+    size = model.engine.info.vocab_size
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < size:
+            raise invalid(param, f"the token id {token} is outside the vocabulary of {size}")
+
+
+def _check_hidden_states(request: GenerationRequest, tokens_per_n: int) -> None:
+    if (states := tokens_per_n * request.n) > limits.MAX_HIDDEN_STATES:
+        raise invalid(
+            "return_hidden_states",
+            f"could give {states} states, and the limit is {limits.MAX_HIDDEN_STATES}; "
+            "lower max_tokens",
+        )
+
+
+def _tokenizer_for(param: str, model: Model) -> Tokenizer:
+    if model.tokenizer is None:
+        raise invalid(param, "needs text, and this server runs with --skip-tokenizer-init")
+    return model.tokenizer
+
+
+def _wanted_tokens(request: GenerationRequest) -> int | None:
+    return request.max_completion_tokens if request.max_tokens is None else request.max_tokens
+
+
+def _length_param(request: GenerationRequest) -> str:
+    return "max_completion_tokens" if request.max_tokens is None else "max_tokens"
+
+
+def _fit(
+    prompt: str | list[int], request: GenerationRequest, model: Model
+) -> tuple[list[int], int, str | None]:
+    """The prompt's ids, the most tokens to add to them, and the text that they stand for."""
+    is_chat = isinstance(request, ChatRequest)
+    param = "messages" if is_chat else "prompt"
+    context, wanted = model.engine.info.context_length, _wanted_tokens(request)
+    text = prompt if isinstance(prompt, str) else None
+    # A chat template writes its own special tokens.
+    ids = _encode(prompt, model, param, not is_chat) if isinstance(prompt, str) else prompt
+    if not ids:
+        raise invalid(param, "must hold at least one token")
+    _check_token_ids(ids, model, param)
+
+    if len(ids) + (1 if wanted is None else wanted) > context:
+        if not model.auto_truncate:
+            if wanted and len(ids) < context:
+                what = f"the prompt's {len(ids)} tokens and {wanted} more make {len(ids) + wanted}"
+                raise _too_long(_length_param(request), what, context)
+            raise _too_long(param, f"the prompt has {len(ids)} tokens", context)
+        keep = context - min(context if wanted is None else wanted, context // 2)
+        if len(ids) > keep:
+            ids, text = ids[-keep:], None
+    if wanted is None:
+        wanted = context if is_chat else _COMPLETION_DEFAULT_TOKENS
+    return ids, min(wanted, context - len(ids)), text
+
+
+def _encode(text: str, model: Model, param: str, add_special_tokens: bool) -> list[int]:
+    tokenizer, context = _tokenizer_for(param, model), model.engine.info.context_length
+    # Megabytes take seconds to tokenize, so text that cannot fit is judged by its length.
+    enough = max((context + 1) * tokenizer.longest_token, _ALWAYS_TOKENIZED_CHARACTERS)
+    if len(text) > enough and not model.auto_truncate:
+        least = len(text) // tokenizer.longest_token
+        raise _too_long(param, f"the prompt has at least {least} tokens", context)
+    return tokenizer.encode(text[-enough:], add_special_tokens=add_special_tokens)
+
+
+def _too_long(param: str, what: str, context: int) -> ApiError:
+    problem = f"{what}, and the maximum context length is {context} tokens, output included"
+    return invalid(param, problem, code="context_length_exceeded")
+
+
+def _sampling(request: GenerationRequest, model: Model) -> Sampling:
+    given = request.model_fields_set & SamplingFields.model_fields.keys()
+    fields = model.defaults.model_copy(update={name: getattr(request, name) for name in given})
+    top_k = fields.top_k if 0 < fields.top_k < model.engine.info.vocab_size else 0
+    return Sampling(
+        temperature=fields.temperature if fields.temperature >= _GREEDY_BELOW else 0.0,
+        top_k=top_k if fields.top_p else 1,  # An empty nucleus still holds the likeliest token.
+        top_p=fields.top_p or 1.0,
+        min_p=fields.min_p,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=fields.repetition_penalty,
+        logit_bias=request.logit_bias,
+    )
+
+
+def _grammar(request: GenerationRequest, tools: ToolUse | None, model: Model) -> str | None:
+    grammar = answer = None
+    if constraint := format_rule(request):
+        param, answer = constraint
+        grammar = compile_rules({"start": answer}, _tokenizer_for(param, model), param)
+    if tools:
+        tokenizer = _tokenizer_for("tools", model)
+        if rules := tools.rules(tokenizer, answer):
+            grammar = compile_rules(rules, tokenizer, "tools")
+    if grammar and request.ignore_eos:
+        raise invalid("ignore_eos", "cannot be combined with structured output, which must end")
+    return grammar
+
+
+def _prediction(request: GenerationRequest, model: Model) -> list[int]:
+    if request.prediction is None:
+        return []
+    tokenizer, context = _tokenizer_for("prediction", model), model.engine.info.context_length
+    # No output can repeat more than a context's worth.
+    text = request.prediction.content[: context * tokenizer.longest_token]
+    ids = tokenizer.encode(text, add_special_tokens=False)[:context]
+    _check_token_ids(ids, model, "prediction")
+    return ids
+
+
+def _silent_tokens(
+    request: GenerationRequest, tools: ToolUse | None, tokenizer: Tokenizer | None
+) -> frozenset[int]:
+    if tokenizer is None or not request.skip_special_tokens:
+        return frozenset()
+    markers = tools.format.markers if tools else ()
+    return tokenizer.special_ids - {tokenizer.added_tokens.get(marker) for marker in markers}

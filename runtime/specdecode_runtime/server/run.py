@@ -1,0 +1,103 @@
+"""The server's life: bind, load, serve, drain, exit."""
+
+import asyncio
+import logging
+import signal
+import socket
+from typing import Any
+
+from specdecode_control.failures import LoadError
+from specdecode_runtime.engine.client import EngineDeadError
+from specdecode_runtime.server.admin import admin_app
+from specdecode_runtime.server.listener import Listener, bind
+from specdecode_runtime.server.loading import load_model
+from specdecode_runtime.server.public import public_app
+from specdecode_runtime.server.settings import ServerSettings, SignedAccess
+from specdecode_runtime.server.state import ServerState
+
+_log = logging.getLogger(__name__)
+
+_ADMIN_PORT_OFFSET = 1000
+_HIGHEST_PORT = 65535
+
+
+async def serve(settings: ServerSettings) -> None:
+    """Returns after SIGTERM or SIGINT. Raises LoadError, or EngineDeadError if the engine died."""
+    state = ServerState(settings)
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    public = Listener(public_app(state), bind(settings.host, settings.port, "--port"))
+    admin = Listener(admin_app(state), _bind_admin(settings))
+    listening = asyncio.gather(public.listen(), admin.listen())
+    urls = {"url": public.url, "admin_url": admin.url}
+    _log.info("loading %s", settings.model.source, extra=urls)
+
+    loading = asyncio.create_task(load_model(settings.model))
+    stop = asyncio.create_task(signals.get())
+    try:
+        await _first(loading, stop)
+        if not loading.done():
+            loading.cancel()
+            await asyncio.wait([loading])
+            return
+        model = state.model = loading.result()
+        info = model.engine.info
+        _log.info(
+            "ready: serving %s at %s",
+            model.name,
+            public.url,
+            extra=urls
+            | {
+                "engine_pid": model.engine.pid,
+                "kernel_backend": info.kernel_backend,
+                "context_length": info.context_length,
+                "draft": model.engine.stats.drafts.active.stable.name,
+            },
+        )
+        # A dead engine leaves the process up, so that /health can say what happened.
+        await stop
+        await _finish_requests(state, public, signals)
+        if state.failure:
+            raise EngineDeadError(state.failure)
+    finally:
+        stop.cancel()
+        if state.model:
+            await state.model.engine.close()
+        public.should_exit = admin.should_exit = True
+        await listening
+
+
+async def _finish_requests(
+    state: ServerState, public: Listener, signals: asyncio.Queue[int]
+) -> None:
+    state.draining = state.stopping = True
+    public.retire_connections()
+    _log.info("stopping after %d open requests; SIGINT cuts them off", state.requests_in_flight)
+
+    async def interrupted() -> None:
+        while await signals.get() != signal.SIGINT:
+            pass
+
+    waits = [asyncio.create_task(state.idle.wait()), asyncio.create_task(interrupted())]
+    await _first(*waits)
+    for wait in waits:
+        wait.cancel()
+
+
+def _bind_admin(settings: ServerSettings) -> socket.socket:
+    host = settings.host if isinstance(settings.admin_access, SignedAccess) else "127.0.0.1"
+    if settings.admin_port is not None:
+        return bind(host, settings.admin_port, "--admin-port")
+    usual = settings.port + _ADMIN_PORT_OFFSET
+    if settings.port and usual <= _HIGHEST_PORT:
+        try:
+            return bind(host, usual, "--admin-port")
+        except LoadError:
+            _log.warning("port %d is taken, so the admin port is another; see admin_url", usual)
+    return bind(host, 0, "--admin-port")
+
+
+async def _first(*tasks: asyncio.Task[Any]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

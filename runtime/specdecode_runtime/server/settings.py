@@ -1,0 +1,67 @@
+"""What the API process is started with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from specdecode_control.drafts import Drafts
+from specdecode_control.failures import LoadError, Reason
+from specdecode_control.policy import Policy
+from specdecode_runtime.engine.config import EngineConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    drafts: Drafts
+    policies: Mapping[str, Policy]
+    """By device, which is known only once the engine runs."""
+    required: bool
+    """Whether a draft that does not load is fatal."""
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Self:
+        """A pod's mounted ConfigMap. A bad draft there must not keep the pod from serving."""
+        from specdecode_control import wire  # pydantic would slow `--help` down.
+
+        path = folder / wire.DRAFTS_FILE
+        try:
+            drafts = wire.decode(Drafts, path.read_bytes())
+            path = folder / wire.POLICY_FILE
+            policy = wire.decode(Policy, path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise LoadError(Reason.INVALID_SETTINGS, f"cannot read {path}: {error}") from None
+        return cls(drafts=drafts, policies={"cpu": policy, "cuda": policy}, required=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    source: str
+    served_name: str
+    engine: EngineConfig
+    """Loading replaces its folder and EOS ids with those that `source` leads to."""
+    speculation: Speculation
+    skip_tokenizer: bool = False
+    auto_truncate: bool = False
+    watchdog_timeout: float = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignedAccess:
+    """Admin requests carry a token that the operator signed for `audience`."""
+
+    public_key_file: Path
+    audience: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    model: ModelSettings
+    host: str
+    port: int
+    api_key: str | None
+    admin_port: int | None
+    admin_access: SignedAccess | str | None
+    """Signed tokens, a key, or nothing. Only signed tokens open the port beyond loopback."""
+    max_queued_requests: int
+    client_timeout: float

@@ -1,0 +1,65 @@
+"""Where the server is in its life, and how much work it holds."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from specdecode_runtime.server.errors import ApiError, invalid
+from specdecode_runtime.server.loading import Model
+from specdecode_runtime.server.settings import ServerSettings
+
+
+class ServerState:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.model: Model | None = None
+        """None while it loads."""
+        self.draining = False
+        """Readiness is off. Requests that still come are served."""
+        self.stopping = False
+        """New requests are refused."""
+        self.requests_in_flight = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._sequences = 0
+
+    @property
+    def failure(self) -> str | None:
+        return self.model.engine.failure if self.model else None
+
+    def loaded_model(self) -> Model:
+        if self.model is None:
+            raise ApiError(503, "the model is loading", code="loading")
+        if self.failure:
+            raise ApiError(503, self.failure, code="engine_dead")
+        return self.model
+
+    @contextmanager
+    def open_request(self) -> Iterator[None]:
+        """A shutdown waits for the requests that are open."""
+        if self.stopping:
+            raise ApiError(503, "the server is shutting down", code="shutting_down")
+        self.requests_in_flight += 1
+        self.idle.clear()
+        try:
+            yield
+        finally:
+            self.requests_in_flight -= 1
+            if not self.requests_in_flight:
+                self.idle.set()
+
+    @contextmanager
+    def admit(self, sequences: int) -> Iterator[None]:
+        """Counted here, since the engine's own figures lag behind a burst."""
+        settings = self.settings
+        room = settings.model.engine.max_running_requests + settings.max_queued_requests
+        if sequences > room:
+            raise invalid("n", f"asks for {sequences} choices, and this server holds {room}")
+        if self._sequences + sequences > room:
+            problem = f"the queue is full: {self._sequences} of {room} places are taken"
+            raise ApiError(429, problem, code="queue_full")
+        self._sequences += sequences
+        try:
+            yield
+        finally:
+            self._sequences -= sequences

@@ -1,0 +1,141 @@
+"""What `tools` and `tool_choice` ask for: a view for the template, and a grammar when forced."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+from specdecode_runtime.server.errors import invalid
+from specdecode_runtime.server.grammar import json_rule
+from specdecode_runtime.server.schema import ChatRequest, Function, Message
+from specdecode_runtime.server.tokenizer import Tokenizer
+from specdecode_runtime.server.tool_formats import LLAMA, ToolFormat, format_of
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    format: ToolFormat
+    functions: dict[str, Function]
+    """Those that the model may call, by name."""
+    forced: bool
+    parallel: bool
+
+    @classmethod
+    def of(cls, request: ChatRequest, tokenizer: Tokenizer) -> Self | None:
+        """None when the model is to call nothing."""
+        choice = request.tool_choice
+        forced = choice not in ("none", "auto")
+        if forced and not request.tools:
+            raise invalid("tool_choice", "needs tools")
+        if choice == "none" or not request.tools:
+            return None
+        if not tokenizer.shows_tools:
+            raise invalid("tools", "this model's chat template cannot show tools")
+        functions = {tool.function.name: tool.function for tool in request.tools}
+        if len(functions) < len(request.tools):
+            raise invalid("tools", "two functions have the same name")
+        if isinstance(choice, Function):
+            if choice.name not in functions:
+                raise invalid("tool_choice", f"tools has no function named {choice.name}")
+            functions = {choice.name: functions[choice.name]}
+        known = format_of(tokenizer.template)
+        if not known and not forced:
+            raise invalid(
+                "tool_choice",
+                'cannot be "auto": this model writes calls in a format that is not supported; '
+                'use "required" or name a function',
+            )
+        return cls(
+            format=known or LLAMA,
+            functions=functions,
+            forced=forced,
+            parallel=request.parallel_tool_calls and not isinstance(choice, Function),
+        )
+
+    def rules(self, tokenizer: Tokenizer, answer: str | None) -> dict[str, str] | None:
+        """Lark rules, if any are needed. `answer` constrains an output that calls nothing."""
+        if self.forced:
+            start = {"start": "calls"}
+        elif answer:
+            start = {"start": "calls | answer", "answer": answer}
+        elif any(function.strict for function in self.functions.values()):
+            start = self._prose_or_calls()
+        else:
+            return None
+
+        def literal(texts: tuple[str, ...]) -> str:
+            return " ".join(_lark_literal(text, tokenizer) for text in texts)
+
+        more = f"({literal(self.format.between)} call)*" if self.parallel else ""
+        rules = start | {
+            "calls": f"{literal(self.format.opening)} call {more} {literal(self.format.closing)}",
+            "call": " | ".join(f"call_{index}" for index in range(len(self.functions))),
+        }
+        for index, function in enumerate(self.functions.values()):
+            head = f'{{"name": "{function.name}", "{self.format.arguments_key}": '
+            rules[f"call_{index}"] = f'{json.dumps(head)} arguments_{index} "}}"'
+            rules[f"arguments_{index}"] = json_rule(self._arguments_schema(function), "tools")
+        return rules
+
+    def _prose_or_calls(self) -> dict[str, str]:
+        anything = "/(?s:.*)/"
+        no_marker = f"~({anything} {json.dumps(self.format.markers[0])} {anything})"
+        if self.format.bare:
+            return {"start": "calls | PROSE", "PROSE": rf"/\s*[^\s{{](?s:.*)/ & {no_marker}"}
+        return {"start": "PROSE? calls | PROSE", "PROSE": f"/(?s:.+)/ & {no_marker}"}
+
+    def _arguments_schema(self, function: Function) -> dict[str, Any]:
+        if not (self.forced or function.strict):
+            return {"type": "object"}
+        schema = function.parameters or _NO_PARAMETERS
+        # A function takes only the parameters that it lists, unless it says otherwise.
+        closed = {"additionalProperties": False} if "properties" in schema else {}
+        return {"type": "object"} | closed | schema
+
+
+def template_tools(request: ChatRequest) -> list[dict[str, Any]]:
+    return [
+        {
+            "type": "function",
+            "function": {
+                "name": tool.function.name,
+                "description": tool.function.description,
+                "parameters": tool.function.parameters or _NO_PARAMETERS,
+            },
+        }
+        for tool in request.tools
+    ]
+
+
+def template_messages(messages: list[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    known = format_of(tokenizer.template)
+    id_length = known.id_length if known else None
+
+    def call_id(given: str) -> str:
+        return given[-id_length:].rjust(id_length, "0") if id_length else given
+
+    shown = []
+    for index, message in enumerate(messages):
+        fields = message.model_dump(exclude_none=True)
+        if message.role == "developer":
+            fields["role"] = "system"
+        if message.tool_call_id:
+            fields["tool_call_id"] = call_id(message.tool_call_id)
+        if not message.tool_calls:
+            del fields["tool_calls"]  # Templates test for the key.
+        elif "tool_calls" not in tokenizer.template:
+            problem = "this model's chat template cannot show tool calls"
+            raise invalid(f"messages[{index}].tool_calls", problem)
+        for call in fields.get("tool_calls", ()):
+            call["id"] = call_id(call["id"])
+        shown.append(fields)
+    return shown
+
+
+def _lark_literal(text: str, tokenizer: Tokenizer) -> str:
+    """llguidance matches a special token by its id, never by its text."""
+    token = tokenizer.added_tokens.get(text)
+    if token is not None and tokenizer.guidance.is_special_token(token):
+        return f"<[{token}]>"
+    return json.dumps(text)
