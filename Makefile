@@ -1,0 +1,64 @@
+PYTHON ?= python3
+# PyTorch's CPU wheel index, for machines where PyPI's torch is the far larger CUDA build.
+export TORCH_INDEX_URL ?=
+
+BIN := .venv/bin
+CLUSTER := e2e/cluster
+CRD := specdecode.dev_specdecodedeployments.yaml
+CRD_COPIES := crds/$(CRD) charts/specdecode/crds/$(CRD)
+NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
+
+.NOTPARALLEL:
+.PHONY: help install lint unit e2e test demo cluster-up cluster-down images crds bench host tools
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
+
+install: .venv/installed ## Make .venv, with the commands in .venv/bin
+
+.venv/installed: pyproject.toml $(NATIVE_SOURCES)
+	@scripts/install.sh $(PYTHON)
+	@touch $@
+
+lint: install tools ## Check style, types, imports, the chart and the CRD
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	e2e/tools/bin/helm lint --strict charts/specdecode
+	@for copy in $(CRD_COPIES); do \
+	  $(BIN)/specdecode-operator crd | diff -u $$copy - || \
+	    { echo "$$copy is out of date. Run: make crds" >&2; exit 1; }; \
+	done
+
+unit: install ## Run the tests that need no cluster
+	$(BIN)/pytest
+
+e2e: host tools install ## Run the tests on real pods
+	@$(CLUSTER)/test.sh
+
+test: lint unit e2e ## All of the three above
+
+demo: cluster-up ## Stream an answer from a pod of the local cluster
+	@e2e/kx $(CLUSTER)/demo.sh
+
+cluster-up: host tools install ## Start the local cluster, or update it to this checkout
+	@$(CLUSTER)/up.sh
+
+cluster-down: ## Stop the local cluster
+	@$(CLUSTER)/down.sh
+
+images: ## Build the container images; takes REGISTRY, TAG and TARGETS
+	@scripts/images.sh
+
+crds: install ## Generate the CRD from the resource's types
+	$(BIN)/specdecode-operator crd | tee $(CRD_COPIES) >/dev/null
+
+bench: install ## Measure the published figures
+	$(BIN)/python benchmarks/speculation.py
+
+host:
+	@$(CLUSTER)/host.sh
+
+tools:
+	@$(CLUSTER)/tools.sh

@@ -1,0 +1,15 @@
+#!/bin/bash
+# Installs Kubernetes and Helm from conda-forge into e2e/tools. Needs no root.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+
+packages=(kubernetes-helm=4.2.0)
+[[ $(uname) != Linux ]] || packages+=(kubernetes-{server,node,client}"=1.34.3" coredns=1.8.4)
+
+[[ $(cat "$TOOLS/installed" 2>/dev/null) != "${packages[*]}" ]] || exit 0
+command -v micromamba >/dev/null ||
+  unsupported "takes Kubernetes and Helm from conda-forge, and micromamba is not on PATH: install it"
+say "Installing ${packages[*]}"
+rm -rf "$TOOLS"
+logged tools micromamba create -y -p "$TOOLS" --override-channels -c conda-forge "${packages[@]}"
+echo "${packages[*]}" >"$TOOLS/installed"

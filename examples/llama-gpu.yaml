@@ -1,0 +1,28 @@
+# A gated model on one GPU a pod, behind an API key. It needs a claim named downloads, and:
+#   kubectl create secret generic llama --from-literal=hub-token=... --from-literal=api-key=...
+apiVersion: specdecode.dev/v1alpha1
+kind: SpecDecodeDeployment
+metadata:
+  name: llama
+spec:
+  model:
+    source: hf://meta-llama/Llama-3.1-8B-Instruct
+    contextLength: 8192
+    tokenSecretRef: {name: llama, key: hub-token}
+  speculation:
+    algorithm: STANDALONE
+    draft:
+      source: hf://meta-llama/Llama-3.2-1B-Instruct
+    steps: 4
+    topK: 2
+    draftTokens: 8
+  apiKeySecretRef: {name: llama, key: api-key}
+  cache: {claimName: downloads}
+  # With no GPU to spare, an update ends a pod before it starts the next.
+  maxSurge: 0
+  maxUnavailable: 1
+  resources:
+    requests: {cpu: 4, memory: 24Gi}
+  podTemplate:
+    spec:
+      nodeSelector: {nvidia.com/gpu.present: "true"}

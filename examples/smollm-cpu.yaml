@@ -1,0 +1,16 @@
+# SmolLM2 360M on a CPU, with the 135M model drafting for it.
+apiVersion: specdecode.dev/v1alpha1
+kind: SpecDecodeDeployment
+metadata:
+  name: smollm
+spec:
+  device: cpu
+  model:
+    source: hf://HuggingFaceTB/SmolLM2-360M-Instruct
+  speculation:
+    algorithm: STANDALONE
+    draft:
+      source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+  resources:
+    requests: {cpu: 250m, memory: 2Gi}
+    limits: {memory: 4Gi}

@@ -1,0 +1,65 @@
+"""Turns the pods' cumulative counters into recent acceptance."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from specdecode_control.stats import Acceptance, Stats
+from specdecode_operator._api.resource import Drafting
+
+_WINDOW_DRAFTS = 2000
+"""Older drafts fade as newer ones arrive, not with time, so an idle resource's status rests."""
+
+
+class _Reading(NamedTuple):
+    instance: str
+    counters: Mapping[str, Acceptance]
+
+
+class AcceptanceMeter:
+    def __init__(self) -> None:
+        self._readings: dict[str, _Reading] = {}
+        self._drafting: Drafting | None = None
+        self._window = Acceptance()
+
+    def update(
+        self, drafting: Drafting, reports: Mapping[str, Stats], pods: Collection[str]
+    ) -> Acceptance:
+        """Returns the recent totals under `drafting`. A pod without a report adds nothing."""
+        if drafting != self._drafting:
+            self._drafting, self._window = drafting, Acceptance()
+        self._readings = {name: last for name, last in self._readings.items() if name in pods}
+        name = drafting.drafts.stable.name
+        news = []
+        for pod, stats in reports.items():
+            last = self._readings.get(pod)
+            self._readings[pod] = _Reading(stats.instance, stats.acceptance)
+            if Drafting(stats.drafts.active, stats.policy) != drafting:
+                continue
+            # A restarted engine counts from zero, so all that it has counted is new.
+            before = last.counters if last and last.instance == stats.instance else {}
+            zero = Acceptance()
+            news.append(
+                _sum([stats.acceptance.get(name, zero), _scale(before.get(name, zero), -1)])
+            )
+        new = _sum([counts for counts in news if counts.drafts > 0])
+        if new.drafts:
+            room = max(_WINDOW_DRAFTS - new.drafts, 0)
+            kept = min(room / max(self._window.drafts, 1), 1)
+            self._window = _sum([_scale(self._window, kept), new])
+        return self._window
+
+
+def _sum(parts: list[Acceptance]) -> Acceptance:
+    return Acceptance(
+        drafts=sum(part.drafts for part in parts),
+        draft_tokens=sum(part.draft_tokens for part in parts),
+        accepted_tokens=sum(part.accepted_tokens for part in parts),
+    )
+
+
+def _scale(counts: Acceptance, factor: float) -> Acceptance:
+    return Acceptance(
+        drafts=round(counts.drafts * factor),
+        draft_tokens=round(counts.draft_tokens * factor),
+        accepted_tokens=round(counts.accepted_tokens * factor),
+    )

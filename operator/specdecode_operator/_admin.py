@@ -1,0 +1,104 @@
+"""The pods' admin port."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from typing import TypeVar
+
+import httpx
+
+from specdecode_control import tokens, wire
+from specdecode_control.drafts import Drafts
+from specdecode_control.policy import Policy
+from specdecode_control.stats import Stats
+from specdecode_operator._api.names import ADMIN_PORT
+from specdecode_operator._pods import Pod
+from specdecode_operator._settings import SigningKey
+
+_T = TypeVar("_T")
+
+_TIMEOUT_SECONDS = 3
+_MAX_REPLY_BYTES = 4 << 20
+
+
+class AdminError(Exception):
+    pass
+
+
+class _NoAnswerError(AdminError):
+    pass
+
+
+async def gather(calls: Mapping[str, Awaitable[_T]]) -> tuple[dict[str, _T], dict[str, str]]:
+    """Runs one call a pod, all at once. Returns the results and the errors, by pod name."""
+    results: dict[str, _T] = {}
+    errors: dict[str, str] = {}
+
+    async def collect(name: str) -> None:
+        try:
+            results[name] = await calls[name]
+        except AdminError as error:
+            errors[name] = str(error)
+
+    await asyncio.gather(*map(collect, calls))
+    return results, errors
+
+
+class Admin:
+    def __init__(self, http: httpx.AsyncClient, key: SigningKey, port: int = ADMIN_PORT) -> None:
+        self._http = http
+        self._key = key
+        self._port = port
+
+    async def stats(self, pod: Pod, audience: str) -> Stats:
+        reply = await self._call("GET", "/stats", pod, audience)
+        try:
+            return wire.decode(Stats, reply)
+        except ValueError as error:
+            raise AdminError(f"GET /stats gave a reply that cannot be read: {error}") from None
+
+    async def push(self, pod: Pod, audience: str, document: Drafts | Policy) -> None:
+        path = "/drafts" if isinstance(document, Drafts) else "/policy"
+        try:
+            await self._call("PUT", path, pod, audience, wire.encode(document))
+        except _NoAnswerError:
+            # A draft goes on loading after we hang up, and later scrapes show how it fared.
+            if not isinstance(document, Drafts):
+                raise
+
+    async def _call(
+        self, method: str, path: str, pod: Pod, audience: str, body: str | None = None
+    ) -> bytes:
+        url = httpx.URL(scheme="http", host=pod.ip, port=self._port, path=path)
+        headers = {
+            "Authorization": f"Bearer {tokens.sign(self._key.private_pem, audience)}",
+            "Content-Type": "application/json",
+        }
+        reply = bytearray()
+        try:
+            async with (
+                asyncio.timeout(_TIMEOUT_SECONDS),
+                self._http.stream(method, url, headers=headers, content=body) as response,
+            ):
+                # Raw and bounded: whoever may edit the resource chooses the pod's image.
+                async for chunk in response.aiter_raw():
+                    reply += chunk
+                    if len(reply) > _MAX_REPLY_BYTES:
+                        raise AdminError(f"{method} {path} gave too long a reply")
+        except TimeoutError:
+            raise _NoAnswerError(f"{method} {path} timed out") from None
+        except httpx.HTTPError as error:
+            raise AdminError(f"{method} {path} failed: {error!r}") from None
+        if not response.is_success:
+            text = reply[:300].decode(errors="replace")
+            raise AdminError(f"{method} {path} gave {response.status_code}: {text}")
+        return bytes(reply)
+
+
+def http_client() -> httpx.AsyncClient:
+    """Ignores proxy settings, and has no pool limit that hung pods could use up."""
+    return httpx.AsyncClient(
+        headers={"Accept-Encoding": "identity"},
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        timeout=None,
+        trust_env=False,
+    )

@@ -1,0 +1,47 @@
+"""Where a model comes from: `hf://`, `pvc://` or `file://`."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from specdecode_operator._api.schema import DNS_SUBDOMAIN, Rule, matching
+
+_PVC = "pvc://"
+_CLAIMS_ROOT = "/mnt/claims"
+# No "$" anywhere: the kubelet would expand $(NAME) in an argument to a Secret's value.
+_HUB_NAME = r"[\w][\w.-]*"
+_PATH = r"[\w.@+=,:/-]"
+
+Source = Annotated[
+    str,
+    Field(max_length=512),
+    matching(
+        rf"hf://{_HUB_NAME}(/{_HUB_NAME})?(@[\w./-]+)?"
+        rf"|pvc://{DNS_SUBDOMAIN}(/{_PATH}*)?"
+        rf"|file:///{_PATH}+",
+        "source must be hf://org/name[@revision], pvc://claim/path or file:///path",
+    ),
+    Rule("!(self + '/').contains('/../')", "source must not contain '..'"),
+]
+
+
+def claim_path(claim: str) -> str:
+    return f"{_CLAIMS_ROOT}/{claim}"
+
+
+def in_pod(source: str) -> str:
+    """The source as the runtime takes it."""
+    is_claim = source.startswith(_PVC)
+    return f"file://{claim_path(source.removeprefix(_PVC))}" if is_claim else source
+
+
+def in_spec(source: str) -> str:
+    """The inverse of `in_pod`."""
+    mounted = f"file://{_CLAIMS_ROOT}/"
+    return _PVC + source.removeprefix(mounted) if source.startswith(mounted) else source
+
+
+def claims_of(*sources: str | None) -> frozenset[str]:
+    """The claims that a pod must mount to read these sources, given in either form."""
+    written = (in_spec(source) for source in sources if source)
+    return frozenset(s.removeprefix(_PVC).partition("/")[0] for s in written if s.startswith(_PVC))

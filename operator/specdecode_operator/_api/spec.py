@@ -1,0 +1,128 @@
+"""What a user asks for."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from specdecode_operator._api.schema import (
+    MAX_INT32,
+    ApiModel,
+    CountOrPercent,
+    FreeForm,
+    ObjectName,
+    Quantity,
+    Rule,
+    matching,
+)
+from specdecode_operator._api.sources import Source
+from specdecode_operator._api.speculation import CheckedSpeculation, Speculation
+
+
+class SecretKey(ApiModel):
+    name: ObjectName
+    """A Secret in the resource's namespace."""
+    key: Annotated[
+        str, Field(max_length=253), matching(r"[\w.-]+", "key must be a Secret's key, like token")
+    ]
+    """The key within that Secret."""
+
+
+class Model(ApiModel):
+    source: Source
+    """hf://org/name[@revision], pvc://claim/path (mounted read-only) or
+    file:///path/in/container."""
+    served_name: (
+        Annotated[
+            str,
+            Field(max_length=253),
+            matching(r"\w[\w./:@+-]*", "servedName may hold letters, digits and _ . / : @ + -"),
+        ]
+        | None
+    ) = None
+    """The name that requests give as model. By default, the resource's name."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Of the weights and the KV cache. auto follows the checkpoint."""
+    quantization: Literal["none", "int8"] = "none"
+    """How the weights are held. Unlike the draft's, this changes the output."""
+    context_length: int | None = Field(None, ge=2, le=MAX_INT32)
+    """The most tokens of a prompt and its output. By default, the model's limit."""
+    token_secret_ref: SecretKey | None = None
+    """The hub token, for a gated or private model or draft."""
+
+
+class Tuning(ApiModel):
+    mode: Literal["Fixed"] | None = None
+    """Fixed uses steps, topK and draftTokens as given."""
+
+
+class Resources(ApiModel):
+    requests: dict[str, Quantity] | None = None
+    """What the scheduler reserves."""
+    limits: dict[str, Quantity] | None = None
+    """The runtime sizes its threads and KV cache to fit these."""
+
+
+class Cache(ApiModel):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim, laid out like the hub's cache folder. Pods on several nodes need
+    ReadWriteMany."""
+
+
+class PodMetadata(ApiModel):
+    labels: dict[str, str] | None = None
+    """Added to each pod."""
+    annotations: dict[str, str] | None = None
+    """Added to each pod."""
+
+
+class PodTemplate(ApiModel):
+    metadata: PodMetadata | None = None
+    """Labels and annotations."""
+    spec: FreeForm | None = None
+    """Part of a pod's spec. The server's container is named runtime."""
+
+
+class Spec(ApiModel):
+    replicas: int = Field(1, ge=0, le=MAX_INT32)
+    """How many pods serve. Leave it out of the manifest when an autoscaler sets it."""
+    device: Literal["cuda", "cpu"] = "cuda"
+    """cuda requests one nvidia.com/gpu for each pod."""
+    model: Model
+    """The target model. Changing it is a rolling update."""
+    speculation: CheckedSpeculation = Speculation()
+    """How tokens are drafted. It never changes the output, and edits restart no pod unless the
+    draft is on a claim that is not mounted yet."""
+    tuning: Tuning | None = None
+    """How the draft tree's size is chosen."""
+    image: (
+        Annotated[str, Field(max_length=512), matching(r"\S+", "image must be an image's name")]
+        | None
+    ) = None
+    """The runtime's image. By default, the one that the chart names for the device."""
+    resources: Resources | None = None
+    """Of the runtime's container."""
+    api_key_secret_ref: SecretKey | None = None
+    """The key that clients must send as a Bearer token. Without it, the API is open."""
+    cache: Cache | None = None
+    """Where downloads are kept. By default, the chart's claim for this namespace, or else each
+    pod's own disk."""
+    max_surge: CountOrPercent = 1
+    """Extra pods during an update, as a count or a percentage. Use 0 when no GPU is spare."""
+    max_unavailable: CountOrPercent = 0
+    """Pods that may be missing during an update, as a count or a percentage."""
+    pod_template: PodTemplate | None = None
+    """Merged last into the pod template. Containers, env, ports and volumes merge by name, and
+    volumeMounts by mountPath. Other lists are replaced."""
+
+
+CheckedSpec = Annotated[
+    Spec,
+    Rule(
+        " || ".join(
+            f"(type(self.{field}) == int ? self.{field} != 0 : self.{field} != '0%')"
+            for field in ("maxSurge", "maxUnavailable")
+        ),
+        "maxUnavailable must be above 0 when maxSurge is 0",
+        ".maxUnavailable",
+    ),
+]

@@ -1,0 +1,94 @@
+"""Reads and writes a resource's children, with no write when nothing changed."""
+
+import asyncio
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Self
+
+from specdecode_operator._api.resource import Resource
+from specdecode_operator._api.schema import Json, digest
+from specdecode_operator._kube import CONFIG_MAPS, DEPLOYMENTS, PODS, SERVICES, ApiError, Kind, Kube
+from specdecode_operator._manifests.children import is_child
+from specdecode_operator._pods import Finding, Pod
+
+
+class BlockedError(Exception):
+    """The spec cannot be applied until someone acts."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.finding = Finding(reason, message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Children:
+    config_map: Json | None
+    service: Json | None
+    deployment: Json | None
+    other_config_maps: list[str]
+    pods: list[Pod]
+
+    @classmethod
+    async def read(cls, kube: Kube, resource: Resource) -> Self:
+        """From the API server: a watch's copy may lag, or have missed a deletion."""
+        namespace, name = resource.namespace, resource.config_map_name
+        service, deployment, labelled, pods = await asyncio.gather(
+            kube.get(SERVICES, namespace, resource.name),
+            kube.get(DEPLOYMENTS, namespace, resource.name),
+            kube.select(CONFIG_MAPS, namespace, resource.selector),
+            kube.select(PODS, namespace, resource.selector),
+        )
+        owned = {each["metadata"]["name"]: each for each in labelled if is_child(each, resource)}
+        config_map = owned.pop(name, None) or await kube.get(CONFIG_MAPS, namespace, name)
+        for child in (config_map, service, deployment):
+            if child and not is_child(child, resource):
+                raise BlockedError(
+                    "NameConflict",
+                    f"The {child['kind']} {child['metadata']['name']} exists and does not belong "
+                    "to this resource. Delete it, or give this resource another name.",
+                )
+        return cls(
+            config_map=config_map,
+            service=service,
+            deployment=deployment,
+            other_config_maps=list(owned),
+            pods=[Pod.parse(pod) for pod in pods],
+        )
+
+
+class Applier:
+    """Applies a manifest only if it or the live object changed since the last time.
+
+    Comparing the two directly would need the API server's defaults and normalisation.
+    """
+
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._applied: dict[Kind, str] = {}
+
+    async def apply(self, kind: Kind, manifest: Json, live: Json | None) -> Json:
+        if live and self._applied.get(kind) == _fingerprint(manifest, live):
+            return live
+        try:
+            live = await self._kube.apply(kind, manifest)
+        except ApiError as error:
+            if not _is_refusal(error):
+                raise
+            raise BlockedError(
+                "ChildRefused",
+                f"The API server refused the {manifest['kind']}: {error}. Check spec.podTemplate, "
+                "spec.resources and the namespace's limits.",
+            ) from error
+        self._applied[kind] = _fingerprint(manifest, live)
+        return live
+
+
+def _is_refusal(error: ApiError) -> bool:
+    refusals = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+    # Server-side apply answers an unknown or mistyped field with a 500.
+    return error.status in refusals or "failed to create typed patch object" in str(error)
+
+
+def _fingerprint(manifest: Json, live: Json) -> str:
+    metadata = [live["metadata"].get(key) for key in ("uid", "labels", "ownerReferences")]
+    return digest(manifest, metadata, live.get("spec"), live.get("data"))

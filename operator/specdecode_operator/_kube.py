@@ -1,0 +1,103 @@
+"""The few calls to the API server, on plain JSON."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import NamedTuple
+
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient, Configuration
+
+from specdecode_operator._api import names
+from specdecode_operator._api.schema import Json
+
+REQUEST_TIMEOUT_SECONDS = 20
+_APPLY = {"fieldManager": "specdecode-operator", "force": "true"}
+
+
+class Kind(NamedTuple):
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str, *rest: str) -> str:
+        root = "/apis" if "/" in self.api_version else "/api"
+        return "/".join((root, self.api_version, "namespaces", namespace, self.plural, *rest))
+
+
+RESOURCES = Kind(names.API_VERSION, names.PLURAL)
+CONFIG_MAPS = Kind("v1", "configmaps")
+DEPLOYMENTS = Kind("apps/v1", "deployments")
+PODS = Kind("v1", "pods")
+SERVICES = Kind("v1", "services")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+async def connect() -> ApiClient:
+    """With the pod's service account, or else the user's kubeconfig."""
+    configuration = Configuration()
+    try:
+        config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+    except config.ConfigException:
+        await config.load_kube_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
+    return ApiClient(configuration)
+
+
+class Kube:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+        return await self._unless_missing("GET", kind.path(namespace, name))
+
+    async def select(self, kind: Kind, namespace: str, selector: str) -> list[Json]:
+        found = await self._call("GET", kind.path(namespace), {"labelSelector": selector})
+        return list(found["items"])
+
+    async def delete(self, kind: Kind, namespace: str, name: str) -> None:
+        await self._unless_missing("DELETE", kind.path(namespace, name))
+
+    async def apply(self, kind: Kind, manifest: Json, *subresource: str) -> Json:
+        metadata = manifest["metadata"]
+        path = kind.path(metadata["namespace"], metadata["name"], *subresource)
+        return await self._call("PATCH", path, _APPLY, manifest)
+
+    async def _unless_missing(self, method: str, path: str) -> Json | None:
+        try:
+            return await self._call(method, path, {})
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def _call(
+        self, method: str, path: str, query: Mapping[str, str], patch: Json | None = None
+    ) -> Json:
+        headers = {"Accept": "application/json"}
+        if patch:
+            headers["Content-Type"] = "application/apply-patch+yaml"
+        _, url, headers, _, _ = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params=headers,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(
+            method, url, headers, patch, _request_timeout=REQUEST_TIMEOUT_SECONDS
+        )
+        content = await response.read()  # type: ignore[no-untyped-call]
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, _error_message(content))
+        return dict(json.loads(content))
+
+
+def _error_message(content: bytes) -> str:
+    try:
+        return str(json.loads(content)["message"])
+    except (KeyError, ValueError):  # A proxy's error page.
+        return content.decode(errors="replace")

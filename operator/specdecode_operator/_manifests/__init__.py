@@ -1,0 +1,1 @@
+"""Pure builders: a resource in, Kubernetes objects out."""

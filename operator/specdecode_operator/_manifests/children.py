@@ -1,0 +1,90 @@
+"""The Deployment, Service and ConfigMap of a resource."""
+
+from specdecode_control import wire
+from specdecode_control.drafts import Drafts
+from specdecode_control.policy import Policy
+from specdecode_operator._api import names
+from specdecode_operator._api.resource import Drafting, Resource
+from specdecode_operator._api.schema import Json
+from specdecode_operator._manifests.pod import STARTUP_SECONDS, labels
+
+_PULL_SECONDS = 30 * 60
+
+
+def deployment(resource: Resource, template: Json) -> Json:
+    spec = resource.spec
+    limits = {"maxSurge": spec.max_surge, "maxUnavailable": spec.max_unavailable}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": _metadata(resource, resource.name),
+        "spec": {
+            "replicas": spec.replicas,
+            "selector": {"matchLabels": {names.OWNER_LABEL: resource.name}},
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": limits},
+            "progressDeadlineSeconds": _PULL_SECONDS + STARTUP_SECONDS,
+            "revisionHistoryLimit": 2,
+            "template": template,
+        },
+    }
+
+
+def service(resource: Resource) -> Json:
+    port = {"name": "http", "port": names.PUBLIC_PORT, "targetPort": "http", "protocol": "TCP"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _metadata(resource, resource.name),
+        "spec": {"selector": {names.OWNER_LABEL: resource.name}, "ports": [port]},
+    }
+
+
+def service_url(resource: Resource) -> str:
+    return f"http://{resource.name}.{resource.namespace}.svc:{names.PUBLIC_PORT}"
+
+
+def config_map(resource: Resource, drafting: Drafting, public_key: str) -> Json:
+    """What a pod starts with, so that one that starts while the operator is down is right."""
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": _metadata(resource, resource.config_map_name),
+        "data": {
+            wire.DRAFTS_FILE: wire.encode(drafting.drafts),
+            wire.POLICY_FILE: wire.encode(drafting.policy),
+            wire.PUBLIC_KEY_FILE: public_key,
+        },
+    }
+
+
+def stored_drafting(config_map: Json | None) -> Drafting | None:
+    """None if the ConfigMap is gone or was damaged."""
+    data = (config_map or {}).get("data", {})
+    try:
+        return Drafting(
+            wire.decode(Drafts, data[wire.DRAFTS_FILE]), wire.decode(Policy, data[wire.POLICY_FILE])
+        )
+    except (KeyError, ValueError):
+        return None
+
+
+def is_child(child: Json, resource: Resource) -> bool:
+    owners = child["metadata"].get("ownerReferences", [])
+    return any(owner["uid"] == resource.uid for owner in owners)
+
+
+def _metadata(resource: Resource, name: str) -> Json:
+    owner = {
+        "apiVersion": names.API_VERSION,
+        "kind": names.KIND,
+        "name": resource.name,
+        "uid": resource.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    return {
+        "namespace": resource.namespace,
+        "name": name,
+        "labels": labels(resource),
+        "ownerReferences": [owner],
+    }

@@ -1,0 +1,199 @@
+"""The pod template. Draft and policy are not in it, so changing them restarts nothing."""
+
+from collections.abc import Iterable, Set
+
+from specdecode_control import wire
+from specdecode_operator._api import names, sources
+from specdecode_operator._api.resource import Resource
+from specdecode_operator._api.schema import Json, digest
+from specdecode_operator._api.spec import SecretKey, Spec
+from specdecode_operator._manifests.merge import merge
+from specdecode_operator._settings import PodDefaults
+
+STARTUP_SECONDS = 2 * 60 * 60
+"""Enough to download a large model."""
+_STARTUP_PERIOD_SECONDS = 2
+_LEAVE_SERVICE_SECONDS = 5
+_FINISH_STREAMS_SECONDS = 300
+_USER = 65532
+_CONFIG_DIR = "/etc/specdecode"
+_CACHE_DIR = "/var/cache/specdecode"
+_GPU = "nvidia.com/gpu"
+
+
+def steady_pod_template(
+    resource: Resource,
+    defaults: PodDefaults,
+    *,
+    needed: Set[str],
+    mounted: Iterable[Set[str]],
+    applied: Json | None,
+) -> Json:
+    """Leaves a former draft's claim mounted, until something else replaces the pods anyway."""
+    for claims in mounted:
+        if applied and needed < claims:
+            template = pod_template(resource, defaults, claims)
+            if template_revision(template) == template_revision(applied):
+                return template
+    return pod_template(resource, defaults, needed)
+
+
+def template_revision(template: Json) -> str:
+    return str(template["metadata"].get("annotations", {}).get(names.TEMPLATE_ANNOTATION))
+
+
+def pod_template(resource: Resource, defaults: PodDefaults, draft_claims: Set[str]) -> Json:
+    spec = resource.spec
+    volumes, mounts = _storage(resource, defaults, draft_claims)
+    pod: Json = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": _LEAVE_SERVICE_SECONDS + _FINISH_STREAMS_SECONDS,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(resource, defaults) | {"volumeMounts": mounts}],
+        "volumes": volumes,
+    }
+    if spec.device == "cuda":
+        pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    metadata = {
+        "labels": labels(resource),
+        "annotations": {"kubectl.kubernetes.io/default-container": names.CONTAINER},
+    }
+    template = {"metadata": metadata, "spec": pod}
+    if spec.pod_template:
+        template = merge(template, spec.pod_template.to_json())
+    # After the user's part: the operator finds and sorts its pods by these.
+    identity = {
+        "labels": {names.OWNER_LABEL: resource.name},
+        "annotations": {
+            names.TARGET_ANNOTATION: resource.target_revision,
+            names.TEMPLATE_ANNOTATION: digest(template),
+        },
+    }
+    return merge(template, {"metadata": identity})
+
+
+def labels(resource: Resource) -> dict[str, str]:
+    return {
+        names.OWNER_LABEL: resource.name,
+        "app.kubernetes.io/name": "specdecode",
+        "app.kubernetes.io/instance": resource.name,
+        "app.kubernetes.io/managed-by": "specdecode-operator",
+    }
+
+
+def _container(resource: Resource, defaults: PodDefaults) -> Json:
+    spec = resource.spec
+    startup_probes = STARTUP_SECONDS // _STARTUP_PERIOD_SECONDS
+    return {
+        "name": names.CONTAINER,
+        "image": spec.image or defaults.images[spec.device],
+        "command": ["specdecode", "serve"],
+        "args": _arguments(resource),
+        "env": _environment(spec, defaults),
+        "ports": [
+            {"name": "http", "containerPort": names.PUBLIC_PORT, "protocol": "TCP"},
+            {"name": "admin", "containerPort": names.ADMIN_PORT, "protocol": "TCP"},
+        ],
+        "resources": _resources(spec),
+        "startupProbe": _probe("/ready", _STARTUP_PERIOD_SECONDS, failures=startup_probes),
+        "readinessProbe": _probe("/ready", 5, failures=3),
+        "livenessProbe": _probe("/health", 10, failures=6),
+        # Requests still arrive until every node has dropped the pod from the Service.
+        "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVE_SERVICE_SECONDS}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _arguments(resource: Resource) -> list[str]:
+    model = resource.spec.model
+    flags = {
+        "model-path": sources.in_pod(model.source),
+        "served-model-name": model.served_name or resource.name,
+        "device": resource.spec.device,
+        "dtype": model.dtype,
+        "quantization": model.quantization,
+        "context-length": model.context_length,
+        "host": "0.0.0.0",
+        "port": names.PUBLIC_PORT,
+        "admin-port": names.ADMIN_PORT,
+        "config-dir": _CONFIG_DIR,
+        "admin-public-key": f"{_CONFIG_DIR}/{wire.PUBLIC_KEY_FILE}",
+        "admin-audience": resource.audience,
+        "termination-log": "/dev/termination-log",
+    }
+    return [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+
+
+def _environment(spec: Spec, defaults: PodDefaults) -> list[Json]:
+    values = {"HOME": "/tmp", "HF_HUB_CACHE": _CACHE_DIR, **defaults.env}
+    secrets = {
+        "HF_TOKEN": spec.model.token_secret_ref,
+        "SPECDECODE_API_KEY": spec.api_key_secret_ref,
+    }
+    variables: dict[str, Json] = {name: {"value": value} for name, value in values.items()}
+    variables |= {name: _from_secret(secret) for name, secret in secrets.items() if secret}
+    return [{"name": name, **value} for name, value in variables.items()]
+
+
+def _from_secret(secret: SecretKey) -> Json:
+    return {"valueFrom": {"secretKeyRef": secret.to_json()}}
+
+
+def _resources(spec: Spec) -> Json:
+    resources = spec.resources.to_json() if spec.resources else {}
+    limits = resources.get("limits", {})
+    # A limit such as nvidia.com/mig-1g.10gb already names the device.
+    if spec.device == "cuda" and not any(name.startswith("nvidia.com/") for name in limits):
+        resources["limits"] = limits | {_GPU: 1}
+    return resources
+
+
+def _probe(path: str, period: int, *, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _storage(
+    resource: Resource, defaults: PodDefaults, draft_claims: Set[str]
+) -> tuple[list[Json], list[Json]]:
+    spec = resource.spec
+    cache = spec.cache.claim_name if spec.cache else defaults.cache_claims.get(resource.namespace)
+    cache_volume = {"persistentVolumeClaim": {"claimName": cache}} if cache else {"emptyDir": {}}
+    volumes: list[Json] = [
+        {"name": "config", "configMap": {"name": resource.config_map_name}},
+        {"name": "cache", **cache_volume},
+        {"name": "tmp", "emptyDir": {}},
+        {"name": "shm", "emptyDir": {"medium": "Memory"}},
+    ]
+    mounts: list[Json] = [
+        {"name": "config", "mountPath": _CONFIG_DIR, "readOnly": True},
+        {"name": "cache", "mountPath": _CACHE_DIR},
+        {"name": "tmp", "mountPath": "/tmp"},
+        {"name": "shm", "mountPath": "/dev/shm"},
+    ]
+    claims = {*sources.claims_of(spec.model.source), *draft_claims, *([cache] if cache else [])}
+    for claim in sorted(claims):
+        # A pod that names one claim in two volumes never starts under some storage drivers.
+        name = "cache" if claim == cache else f"claim-{digest(claim)}"
+        mounts.append({"name": name, "mountPath": sources.claim_path(claim), "readOnly": True})
+        if claim != cache:
+            source = {"claimName": claim, "readOnly": True}
+            volumes.append({"name": name, "persistentVolumeClaim": source})
+    return volumes, mounts

@@ -1,0 +1,116 @@
+"""What the operator needs to know about a pod, and why one does not serve."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from specdecode_control.failures import LoadError, Reason
+from specdecode_operator._api import names, sources
+from specdecode_operator._api.schema import Json
+
+_PULL_FAILURES = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
+_REMEDIES = {
+    Reason.MODEL_NOT_FOUND: "Check spec.model.source, and spec.model.tokenSecretRef if private.",
+    Reason.MODEL_UNSUPPORTED: "Choose another spec.model.source.",
+    Reason.MODEL_UNREADABLE: "Check the files at spec.model.source and their permissions.",
+    Reason.DEVICE_UNAVAILABLE: "Check the node's GPU driver and spec.image, or set spec.device.",
+}
+
+
+class Finding(NamedTuple):
+    """A condition's reason and message. Messages hold no counters or times, so status rests."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    name: str
+    ip: str | None = None
+    target_revision: str | None
+    template_revision: str | None
+    ready: bool = False
+    ending: bool = False
+    claims: frozenset[str] = frozenset()
+    """Those mounted for `pvc://` sources. Empty until it is scheduled, which proves they exist."""
+    last_exit_time: str | None = None
+    problem: Finding | None = None
+
+    @classmethod
+    def parse(cls, body: Json) -> Self:
+        metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+        annotations = metadata.get("annotations", {})
+        conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
+        ending = "deletionTimestamp" in metadata or status.get("phase") in ("Failed", "Succeeded")
+        ready = not ending and conditions.get("Ready", {}).get("status") == "True"
+        containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+        runtime: Json = next((each for each in containers if each["name"] == names.CONTAINER), {})
+        paths = (
+            f"file://{mount['mountPath']}"
+            for container in spec["containers"]
+            for mount in container.get("volumeMounts", [])
+        )
+        return cls(
+            name=metadata["name"],
+            ip=status.get("podIP"),
+            target_revision=annotations.get(names.TARGET_ANNOTATION),
+            template_revision=annotations.get(names.TEMPLATE_ANNOTATION),
+            ready=ready,
+            ending=ending,
+            claims=sources.claims_of(*paths) if spec.get("nodeName") else frozenset(),
+            last_exit_time=_last_exit(runtime).get("finishedAt"),
+            problem=None if ready or ending else _problem(conditions, containers),
+        )
+
+
+def _problem(conditions: Json, containers: list[Json]) -> Finding | None:
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("reason") == "Unschedulable":
+        why = scheduled.get("message", "").partition(" preemption:")[0]
+        return Finding(
+            "Unschedulable",
+            f"A pod fits no node: {why} Add what it lacks, lower spec.resources, or set "
+            "spec.device to cpu. With no GPU spare for an update, set spec.maxSurge to 0.",
+        )
+    problems = (_container_problem(each) for each in containers if not each.get("ready"))
+    return next(filter(None, problems), None)
+
+
+def _container_problem(container: Json) -> Finding | None:
+    waiting = container.get("state", {}).get("waiting", {})
+    if waiting.get("reason") in _PULL_FAILURES:
+        return Finding(
+            "ImageUnavailable",
+            f"The image {container['image']} cannot be pulled. Check spec.image or the chart's "
+            "image values, and imagePullSecrets in spec.podTemplate.",
+        )
+    if waiting.get("reason") == "CreateContainerConfigError":
+        why = waiting.get("message", "")
+        if "secret" in why.lower():
+            return Finding("SecretNotFound", f"A pod cannot start: {why}. Create it.")
+        return Finding("InvalidPod", f"A pod cannot start: {why}. Check spec.podTemplate.")
+
+    ended = _last_exit(container)
+    if not ended.get("exitCode"):
+        return None
+    if ended.get("reason") == "OOMKilled":
+        return Finding(
+            "OutOfMemory",
+            f"The container {container['name']} ran out of memory. Raise its limit in "
+            "spec.resources, or choose a smaller model.",
+        )
+    output = ended.get("message", "").strip()
+    if error := LoadError.parse(output):
+        remedy = _REMEDIES.get(error.reason, "Correct the spec.")
+        return Finding(error.reason.value, f"{error.message.rstrip('.')}. {remedy}")
+    last_line = output.rpartition("\n")[2] or "no output"
+    return Finding(
+        "PodCrashing",
+        f"The container {container['name']} exited with code {ended['exitCode']} ({last_line}). "
+        "See kubectl logs --previous.",
+    )
+
+
+def _last_exit(container: Json) -> Json:
+    states = (container.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    return next(filter(None, states), {})

@@ -1,0 +1,172 @@
+"""One pass over one resource: observe, decide, apply, report, push."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from specdecode_operator import _admin, _rollout, _status
+from specdecode_operator._acceptance import AcceptanceMeter
+from specdecode_operator._api import names, sources
+from specdecode_operator._api.resource import Drafting, Resource
+from specdecode_operator._api.schema import Json
+from specdecode_operator._api.status import Status
+from specdecode_operator._children import Applier, BlockedError, Children
+from specdecode_operator._kube import CONFIG_MAPS, DEPLOYMENTS, RESOURCES, SERVICES, Kube
+from specdecode_operator._manifests import children as manifests
+from specdecode_operator._manifests.pod import steady_pod_template, template_revision
+from specdecode_operator._queue import Key
+from specdecode_operator._settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_SETTLING_SECONDS = 0.5
+_BLOCKED_SECONDS = 10.0
+"""What blocks a resource is not ours, so no watch tells us when it goes."""
+_RESYNC_SECONDS = 600.0
+_ADMIN_FAILURES_TO_REPORT = 3
+
+
+@dataclass
+class _Memory:
+    """Nothing here is needed for correctness: a restarted operator rebuilds it."""
+
+    uid: str
+    applier: Applier
+    meter: AcceptanceMeter = field(default_factory=AcceptanceMeter)
+    admin_errors: dict[str, str] = field(default_factory=dict)
+    admin_failures: Counter[str] = field(default_factory=Counter)
+
+    def note_admin_errors(self, errors: dict[str, str]) -> None:
+        self.admin_errors = errors
+        self.admin_failures = Counter({pod: self.admin_failures[pod] + 1 for pod in errors})
+
+    def lasting_admin_errors(self) -> dict[str, str]:
+        return {
+            pod: error
+            for pod, error in self.admin_errors.items()
+            if self.admin_failures[pod] >= _ADMIN_FAILURES_TO_REPORT
+        }
+
+
+class Reconciler:
+    def __init__(self, kube: Kube, admin: _admin.Admin, settings: Settings) -> None:
+        self._kube = kube
+        self._admin = admin
+        self._settings = settings
+        self._memories: dict[Key, _Memory] = {}
+
+    async def reconcile(self, key: Key) -> float | None:
+        """Returns the seconds until the next pass, if no event comes sooner."""
+        body = await self._kube.get(RESOURCES, *key)
+        if body is None or "deletionTimestamp" in body["metadata"]:
+            self._memories.pop(key, None)  # Kubernetes collects the children.
+            return None
+        uid = body["metadata"]["uid"]
+        if key not in self._memories or self._memories[key].uid != uid:
+            self._memories[key] = _Memory(uid, Applier(self._kube))
+
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        try:
+            return await self._converge(body, self._memories[key], now)
+        except BlockedError as error:
+            earlier = Status.model_validate(body.get("status", {}))
+            generation = body["metadata"]["generation"]
+            status = _status.report_blocked(earlier, generation, error.finding, now)
+            await self._write_status(body, status)
+            return _BLOCKED_SECONDS
+
+    async def _converge(self, body: Json, memory: _Memory, now: str) -> float:
+        resource = _parse(body)
+        live = await Children.read(self._kube, resource)
+        pods = {pod.name: pod for pod in live.pods}
+        reports, scrape_errors = await _admin.gather(
+            {name: self._admin.stats(p, resource.audience) for name, p in pods.items() if p.ready}
+        )
+
+        stored = manifests.stored_drafting(live.config_map)
+        template = self._pod_template(resource, stored, live)
+        target = resource.target_revision
+        fleet = _rollout.Fleet(
+            pods=[pod for pod in live.pods if pod.target_revision == target and not pod.ending],
+            template_revision=template_revision(template),
+            reports=reports,
+        )
+        rollout = _rollout.plan(resource, stored, fleet, now)
+        deployment = await self._apply(resource, rollout.stable, template, live, memory.applier)
+
+        seen = _status.Observation(
+            deployment=deployment,
+            fleet=fleet,
+            rollout=rollout,
+            acceptance=memory.meter.update(rollout.stable, reports, pods),
+            admin_errors=memory.lasting_admin_errors(),
+        )
+        # Status first: a push can erase a pod's record of the failure that status must keep.
+        await self._write_status(body, _status.report(resource, seen, now))
+        _, push_errors = await _admin.gather(
+            {
+                name: self._admin.push(pods[name], resource.audience, document)
+                for name, document in rollout.pushes.items()
+            }
+        )
+        memory.note_admin_errors(scrape_errors | push_errors)
+
+        if not any(pod.ready for pod in live.pods):
+            return _RESYNC_SECONDS
+        if rollout.pushes and not memory.lasting_admin_errors():
+            return _SETTLING_SECONDS
+        return self._settings.scrape_interval
+
+    def _pod_template(self, resource: Resource, stored: Drafting | None, live: Children) -> Json:
+        draftings = filter(None, (resource.drafting, stored))
+        return steady_pod_template(
+            resource,
+            self._settings.pods,
+            needed=sources.claims_of(*(each.drafts.stable.source for each in draftings)),
+            mounted={pod.claims for pod in live.pods},
+            applied=live.deployment["spec"]["template"] if live.deployment else None,
+        )
+
+    async def _apply(
+        self, resource: Resource, stable: Drafting, template: Json, live: Children, applier: Applier
+    ) -> Json:
+        config_map = manifests.config_map(resource, stable, self._settings.signing_key.public_pem)
+        await applier.apply(CONFIG_MAPS, config_map, live.config_map)
+        await applier.apply(SERVICES, manifests.service(resource), live.service)
+        wanted = manifests.deployment(resource, template)
+        deployment = await applier.apply(DEPLOYMENTS, wanted, live.deployment)
+
+        # An old ReplicaSet replaces its pods until the update ends, and they need their ConfigMap.
+        old_pods = any(pod.target_revision != resource.target_revision for pod in live.pods)
+        if not old_pods and _is_rolled_out(deployment):
+            for name in live.other_config_maps:
+                await self._kube.delete(CONFIG_MAPS, resource.namespace, name)
+        return deployment
+
+    async def _write_status(self, body: Json, status: Status) -> None:
+        earlier = Status.model_validate(body.get("status", {}))
+        if status == earlier:
+            return
+        metadata = {key: body["metadata"][key] for key in ("namespace", "name", "uid")}
+        manifest = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata}
+        await self._kube.apply(RESOURCES, manifest | {"status": status.to_json()}, "status")
+        known = {(each.type, each.reason) for each in earlier.conditions or []}
+        where = f"{metadata['namespace']}/{metadata['name']}"
+        for new in status.conditions or []:
+            if (new.type, new.reason) not in known:
+                _log.info("%s: %s=%s, %s: %s", where, new.type, new.status, new.reason, new.message)
+
+
+def _parse(body: Json) -> Resource:
+    try:
+        return Resource.parse(body)
+    except ValueError as error:
+        message = f"This operator cannot run the spec; is it older than the CRD? {error}"
+        raise BlockedError("InvalidSpec", message) from error
+
+
+def _is_rolled_out(deployment: Json) -> bool:
+    counts = deployment.get("status", {})
+    is_current = counts.get("observedGeneration") == deployment["metadata"]["generation"]
+    return bool(is_current and counts.get("updatedReplicas") == counts.get("replicas"))

@@ -1,0 +1,82 @@
+"""The `specdecode-operator` command."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_app = typer.Typer(
+    help="The operator behind SpecDecodeDeployment.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@_app.command("crd")
+def _crd() -> None:
+    """Print the CustomResourceDefinition."""
+    from specdecode_operator._api import crd
+
+    typer.echo(crd.render(), nl=False)
+
+
+@_app.command("run")
+def _run(
+    *,
+    cpu_image: Annotated[str, typer.Option(help="The runtime's image for device cpu.")],
+    cuda_image: Annotated[str, typer.Option(help="The runtime's image for device cuda.")],
+    signing_key: Annotated[
+        Path, typer.Option(help="The Ed25519 key that signs admin requests, as PEM.")
+    ],
+    cache_claim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMESPACE=CLAIM", help="A namespace's default download cache."),
+    ] = None,
+    runtime_env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set in every runtime pod.")
+    ] = None,
+    scrape_interval: Annotated[
+        float, typer.Option(min=1, help="Seconds between readings of the pods' statistics.")
+    ] = 5,
+    health_port: Annotated[int, typer.Option(min=1, max=65535, help="Serves /healthz.")] = 8080,
+) -> None:
+    """Reconcile the resources of all namespaces until stopped."""
+    from specdecode_operator import _watch
+    from specdecode_operator._settings import PodDefaults, Settings, SigningKey
+
+    try:
+        key = SigningKey.read(signing_key)
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(str(error), param_hint="--signing-key") from None
+    pods = PodDefaults(
+        images={"cpu": cpu_image, "cuda": cuda_image},
+        cache_claims=_pairs("--cache-claim", cache_claim),
+        env=_pairs("--runtime-env", runtime_env),
+    )
+    settings = Settings(
+        pods=pods, signing_key=key, scrape_interval=scrape_interval, health_port=health_port
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    asyncio.run(_watch.run(settings))
+
+
+def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for item in items or []:
+        name, equals, value = item.partition("=")
+        if not (name and equals):
+            raise typer.BadParameter(f"{item!r} is not of the form A=B", param_hint=flag)
+        pairs[name] = value
+    return pairs
+
+
+def main() -> None:
+    # The imports inside the commands need the extra; a bare install should say so.
+    try:
+        _app()
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"{error}. Install specdecode with its operator extra.") from None
