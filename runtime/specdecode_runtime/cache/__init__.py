@@ -1,0 +1,1 @@
+"""KV pages: who holds them, and what is in them."""

@@ -1,0 +1,67 @@
+"""Turns spans into the flat tensors that a model reads."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specdecode_kernels.interface import Layout
+from specdecode_runtime.engine.span import Span, slot_of
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    token_ids: Tensor
+    layout: Layout
+    output_rows: Tensor
+    """The tokens that need logits."""
+
+
+def _ancestor_masks(parents: Sequence[int]) -> list[int]:
+    masks: list[int] = []
+    for node, parent in enumerate(parents):
+        masks.append((masks[parent] if parent >= 0 else 0) | 1 << node)
+    return masks
+
+
+def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> Batch:
+    ids, positions, slots, ancestors, offsets, lengths, tree_starts, table, outputs = columns = [
+        array("Q") for _ in range(9)
+    ]
+    offsets.append(0)
+    width = max((len(span.pages) for span in spans), default=0)
+    for span in spans:
+        length = span.cached + len(span.tokens)
+        tree_start = length - len(span.parents)
+        chain = range(span.cached, tree_start)
+        nodes = _ancestor_masks(span.parents)[max(span.cached - tree_start, 0) :]
+        ids.extend(span.tokens)
+        positions.extend(chain)
+        positions.extend(tree_start + mask.bit_count() - 1 for mask in nodes)
+        slots.extend(slot_of(span.pages, page_size, index) for index in range(span.cached, length))
+        ancestors.extend([0] * len(chain) + nodes)
+        offsets.append(len(ids))
+        lengths.append(length)
+        tree_starts.append(tree_start)
+        table.extend([*span.pages, *[0] * (width - len(span.pages))])
+        outputs.extend(range(len(ids) - span.outputs, len(ids)))
+
+    # One buffer, so that a GPU gets one copy. Read as signed, a mask keeps its 64 bits.
+    flat = torch.frombuffer(bytearray().join(columns), dtype=torch.int64).to(device)
+    take = iter(flat.split_with_sizes([len(column) for column in columns])).__next__
+    return Batch(
+        token_ids=take(),
+        layout=Layout(
+            positions=take(),
+            slots=take(),
+            ancestors=take(),
+            query_offsets=take(),
+            kv_lengths=take(),
+            tree_starts=take(),
+            page_table=take().view(len(spans), width),
+            page_size=page_size,
+        ),
+        output_rows=take(),
+    )

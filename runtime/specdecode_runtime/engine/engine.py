@@ -1,0 +1,195 @@
+"""The step: schedule, draft, forward, accept, commit."""
+
+import time
+import uuid
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from specdecode_control.stats import Stats
+from specdecode_runtime.engine.batch import build_batch
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.messages import EngineInfo, Job, Output
+from specdecode_runtime.engine.outputs import describe, score_prompt
+from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.engine.scheduler import Scheduler
+from specdecode_runtime.engine.span import Span, compaction
+from specdecode_runtime.engine.tally import Tally
+from specdecode_runtime.engine.target import load_target
+from specdecode_runtime.engine.verifier import Candidate, verify
+from specdecode_runtime.sampling.grammar import Grammar, Grammars
+from specdecode_runtime.sampling.rules import Rules
+from specdecode_runtime.speculative.speculator import Speculator
+from specdecode_runtime.speculative.tree import Tree
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        self.target = target = load_target(config)
+        self.info = EngineInfo(
+            device="cuda" if target.model.kernels.device.type == "cuda" else "cpu",
+            kernel_backend=target.model.kernels.name,
+            context_length=target.context_length,
+            vocab_size=target.model.config.vocab_size,
+        )
+        self.speculator = Speculator()
+        self.grammars = Grammars(config.folder, self.info.vocab_size, config.eos_token_ids)
+        self.scheduler = Scheduler(
+            target.pool,
+            max_running=config.max_running_requests,
+            chunk_size=config.chunked_prefill_size,
+            prefix_cache=config.prefix_cache,
+        )
+        self._eos = frozenset(config.eos_token_ids)
+        self._rules: dict[Request, Rules] = {}
+        self._tally = Tally()
+        self._instance = uuid.uuid4().hex
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rules)
+
+    def add(self, job: Job, grammar: Grammar | None = None) -> None:
+        """A grammar that is not passed in is compiled here, which holds up the step loop."""
+        self._check(job)
+        if job.grammar and not grammar:
+            grammar = self.grammars.compile(job.grammar)
+        request = Request(job)
+        self._rules[request] = Rules(request, grammar, self._eos)
+        self.scheduler.add(request)
+
+    def end(self, job_id: str) -> None:
+        """Frees a job, finished or not. An unknown one has finished already."""
+        if request := self.scheduler.remove(job_id):
+            del self._rules[request]
+            self.speculator.release(request, finished=True)
+        if not self.busy:
+            self.target.pool.check_idle()
+
+    def flush(self) -> None:
+        self.target.pool.flush()
+        self.speculator.flush()
+
+    def step(self) -> list[Output]:
+        for request in self.scheduler.make_room():
+            self.speculator.release(request, finished=False)
+            self._tally.preemptions += 1
+        self.scheduler.admit()
+        band = self.speculator.band(len(self.scheduler.running))
+        plan = self.scheduler.plan(band)
+        if not plan:
+            return []
+
+        started = time.perf_counter()
+        trees = self.speculator.propose(plan, band)
+        drafted = time.perf_counter()
+        spans, candidates = self._lay_out(plan, trees)
+        hidden = self._forward(plan, spans)
+        outputs = self._accept(candidates, hidden)
+        verified = time.perf_counter()
+        self.speculator.observe(plan)
+        self._tally.add_step(
+            self.speculator.state.active.stable.name,
+            plan,
+            tokens=sum(len(span.tokens) for span in spans),
+            drafting=drafted - started + time.perf_counter() - verified,
+            verifying=verified - drafted,
+        )
+        for output in outputs:
+            if output.finish:
+                self.end(output.id)
+        return outputs
+
+    def stats(self) -> Stats:
+        """Shares its counters with the engine, so it is good until the next step."""
+        pool, tally = self.target.pool, self._tally
+        return Stats(
+            instance=self._instance,
+            device=self.info.device,
+            kernel_backend=self.info.kernel_backend,
+            fallbacks=self.target.fallbacks,
+            drafts=self.speculator.state,
+            policy=self.speculator.policy,
+            requests_running=len(self.scheduler.running),
+            requests_waiting=len(self.scheduler.waiting),
+            kv_pages_total=pool.total,
+            kv_pages_used=pool.total - pool.free,
+            prompt_tokens=tally.prompt_tokens,
+            cached_prompt_tokens=tally.cached_prompt_tokens,
+            generated_tokens=tally.generated_tokens,
+            preemptions=tally.preemptions,
+            acceptance=dict(tally.acceptance),
+            step_costs=tuple(tally.step_costs.values()),
+        )
+
+    def _check(self, job: Job) -> None:
+        """A bad job that got as far as a batch would take the others down with it."""
+        length, vocab = len(job.prompt) + job.max_tokens, self.info.vocab_size
+        if not job.prompt or job.max_tokens < 0:
+            raise ValueError("a job needs a prompt, and max_tokens of zero or more")
+        if length > self.info.context_length:
+            raise ValueError(f"{length} tokens exceed the context of {self.info.context_length}")
+        for ids in (job.prompt, job.prediction, job.sampling.logit_bias):
+            if ids and not 0 <= min(ids) <= max(ids) < vocab:
+                raise ValueError(f"a token id is outside the vocabulary of {vocab}")
+        if job.id in self.scheduler.running or job.id in self.scheduler.waiting:
+            raise ValueError(f"the job {job.id} is already here")
+
+    def _lay_out(
+        self, plan: Sequence[Work], trees: Sequence[Tree]
+    ) -> tuple[list[Span], list[Candidate]]:
+        spans, candidates, row = [], [], 0
+        for work, tree in zip(plan, trees, strict=True):
+            request = work.request
+            tokens = request.tokens[work.start : work.end]
+            if work.end < len(request.tokens):
+                spans.append(Span(tokens, work.start, request.pages))
+                continue
+            rules = self._rules[request]
+            tree = rules.prune(tree)
+            nodes = 1 + len(tree)
+            parents = [-1, *tree.parents]
+            spans.append(Span([*tokens, *tree.tokens], work.start, request.pages, parents, nodes))
+            candidates.append(Candidate(work, tree, rules, slice(row, row + nodes)))
+            row += nodes
+        return spans, candidates
+
+    def _forward(self, plan: Sequence[Work], spans: Sequence[Span]) -> Tensor:
+        """Gives the hidden states of the candidates' nodes."""
+        model = self.target.model
+        batch = build_batch(spans, self.target.pool.page_size, model.kernels.device)
+        hidden = model.forward(batch, self.target.cache)
+        row = 0
+        for work, span in zip(plan, spans, strict=True):
+            if work.request.job.prompt_logprobs:
+                score_prompt(work, hidden[row:], model)
+            self.scheduler.advance(work.request, work.end)
+            row += len(span.tokens)
+        return hidden.index_select(0, batch.output_rows)
+
+    def _accept(self, candidates: Sequence[Candidate], hidden: Tensor) -> list[Output]:
+        model, tally = self.target.model, self._tally
+        logits = model.logits(hidden)
+        outputs, moves = [], []
+        verdicts = verify(candidates, logits, model.kernels)
+        for candidate, verdict in zip(candidates, verdicts, strict=True):
+            work, request = candidate.work, candidate.work.request
+            output = describe(candidate, verdict, hidden, logits, model)
+            outputs.append(output)
+            if not request.generated:
+                tally.prompt_tokens += len(request.tokens)
+                tally.cached_prompt_tokens += output.cached_tokens
+            if work.depth:
+                tally.add_tree(
+                    self.speculator.state.active.stable.name, candidate.tree, verdict.path
+                )
+            tally.generated_tokens += len(output.tokens)
+
+            request.tokens += output.tokens
+            if not output.finish:
+                candidate.rules.commit(output.tokens)
+            root, path = work.end - 1, verdict.path[: 1 + output.accepted]
+            moves += compaction(request.pages, self.target.pool.page_size, root, path)
+            self.scheduler.advance(request, root + len(path))
+        self.target.cache.move(moves)
+        return outputs

@@ -1,0 +1,55 @@
+"""A job's progress through the engine."""
+
+from dataclasses import dataclass, field
+
+from specdecode_runtime.engine.messages import Job, Logprobs
+
+
+@dataclass(eq=False)
+class Request:
+    job: Job
+    tokens: list[int] = field(init=False)
+    """The prompt, then the output."""
+    computed: int = 0
+    """How many tokens have KV."""
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """From the prefix cache, when the request was first admitted."""
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.job.prompt)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.pending == 1 and self.generated > 0
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache: those whose logits are not needed."""
+        if self.job.prompt_logprobs and not self.generated:
+            return len(self.prompt_logprobs)
+        return len(self.tokens) - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A request's share of one step."""
+
+    request: Request
+    start: int
+    end: int
+    """The step computes `request.tokens[start:end]`."""
+    depth: int = 0
+    """How deep a tree may follow."""
+    room: int = 0
+    """KV slots set aside after `end`, for the target's tree and for a draft model's."""

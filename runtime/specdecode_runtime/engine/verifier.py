@@ -1,0 +1,68 @@
+"""One verifier for every drafter: draw the target's own token at each node, and follow matches.
+
+A draw depends only on the logits, the seed and the position, so the tokens are those of plain
+decoding whatever the tree.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from specdecode_kernels.interface import Kernels
+from specdecode_runtime.engine.request import Work
+from specdecode_runtime.sampling.draws import build_draws
+from specdecode_runtime.sampling.rules import Rules
+from specdecode_runtime.speculative.tree import Tree
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Work that reaches the end of its request, and so yields tokens."""
+
+    work: Work
+    tree: Tree
+    rules: Rules
+    rows: slice
+    """Its nodes' logits, the root first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    path: list[int]
+    """The accepted nodes, from the root."""
+    tokens: list[int]
+    """The target's token at each. The last is NO_TOKEN if its logits allowed none."""
+
+
+def verify(candidates: Sequence[Candidate], logits: Tensor, kernels: Kernels) -> list[Verdict]:
+    """Leaves `logits` as they are."""
+    if not candidates:
+        return []
+    if adjusted := [candidate for candidate in candidates if candidate.rules.adjusts_logits]:
+        logits = logits.clone()
+        for candidate in adjusted:
+            candidate.rules.apply(logits[candidate.rows], candidate.tree)
+    rows = [
+        (candidate.work.request.job.sampling, candidate.work.end + depth)
+        for candidate in candidates
+        for depth in candidate.tree.depths()
+    ]
+    tokens, _ = kernels.choose(logits, build_draws(rows, kernels.device))
+    drawn = tokens.flatten().tolist()
+    return [_walk(candidate, drawn[candidate.rows]) for candidate in candidates]
+
+
+def _walk(candidate: Candidate, drawn: list[int]) -> Verdict:
+    """`Work.depth` already keeps the path within `max_tokens`."""
+    path, tokens = [], []
+    node: int | None = 0
+    while node is not None:
+        path.append(node)
+        tokens.append(drawn[node])
+        if drawn[node] in candidate.rules.stop_tokens:
+            break
+        node = candidate.tree.child_with(node, drawn[node])
+    return Verdict(path, tokens)

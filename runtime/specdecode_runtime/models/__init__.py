@@ -1,0 +1,1 @@
+"""Model families, each a staged forward over one batch type."""

@@ -1,0 +1,72 @@
+"""Tables of rotary position embeddings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specdecode_control.failures import LoadError, Reason
+
+_Rope = dict[str, Any]
+
+
+def _llama3(frequencies: Tensor, rope: _Rope) -> tuple[Tensor, float]:
+    """Slows the long waves, keeps the short ones, and blends those between."""
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return frequencies * (kept + (1 - kept) / rope["factor"]), 1.0
+
+
+def _yarn(frequencies: Tensor, rope: _Rope) -> tuple[Tensor, float]:
+    """Blends like Llama 3, but by index, and also sharpens attention."""
+    pairs, factor = len(frequencies), rope["factor"]
+
+    def index_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return pairs * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+
+    first = index_that_turns(rope.get("beta_fast") or 32)
+    last = index_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+    gain = yarn_gain(factor, 1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = yarn_gain(factor, rope["mscale"]) / yarn_gain(factor, rope["mscale_all_dim"])
+    return frequencies * (1 - slowed + slowed / factor), rope.get("attention_factor") or gain
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+_SCALINGS: dict[str, Callable[[Tensor, _Rope], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, rope: (frequencies, 1.0),
+    "linear": lambda frequencies, rope: (frequencies / rope["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def rotation_table(rope: _Rope, dim: int, positions: int) -> Tensor:
+    """[positions, dim]: cosines, then sines."""
+    kind = rope["rope_type"]
+    if kind not in _SCALINGS:
+        raise LoadError(
+            Reason.MODEL_UNSUPPORTED,
+            f"the rope scaling {kind} is not supported; these are: {', '.join(_SCALINGS)}",
+        )
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
+    try:
+        frequencies, gain = _SCALINGS[kind](frequencies, rope)
+    except KeyError as error:
+        raise LoadError(
+            Reason.MODEL_UNREADABLE, f"the {kind} rope scaling has no {error}"
+        ) from None
+    angles = torch.outer(torch.arange(positions).float(), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], 1) * gain

@@ -1,0 +1,27 @@
+"""Keys the sampling noise by seed, choice and position, and by nothing else."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import blake2b
+
+import torch
+
+from specdecode_kernels.interface import Draws
+from specdecode_runtime.engine.messages import Sampling
+
+_MAX_TOP_K = 2**31
+
+
+@lru_cache(maxsize=4096)
+def _noise_stream(seed: int, choice: int) -> int:
+    return int.from_bytes(blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest(), signed=True)
+
+
+def build_draws(rows: Sequence[tuple[Sampling, int]], device: torch.device) -> Draws:
+    """Takes each row's settings and the position of the token that it predicts."""
+    cutoffs = [(s.temperature, s.top_p, s.min_p) for s, _ in rows]
+    keys = [(min(s.top_k, _MAX_TOP_K), _noise_stream(s.seed, s.choice), at) for s, at in rows]
+    return Draws(
+        torch.tensor(list(zip(*cutoffs, strict=True)), dtype=torch.float32, device=device),
+        torch.tensor(list(zip(*keys, strict=True)), dtype=torch.int64, device=device),
+    )

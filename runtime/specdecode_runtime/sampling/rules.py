@@ -1,0 +1,52 @@
+"""All that one request does to its logits before a token is drawn."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from specdecode_runtime.engine.request import Request
+from specdecode_runtime.sampling.grammar import Grammar
+from specdecode_runtime.sampling.penalties import Penalties
+from specdecode_runtime.speculative.tree import Tree
+
+
+class Rules:
+    def __init__(self, request: Request, grammar: Grammar | None, eos: frozenset[int]) -> None:
+        job, sampling = request.job, request.job.sampling
+        self.stop_tokens = job.stop_token_ids.union(
+            () if job.ignore_eos else eos, grammar.end_tokens if grammar else ()
+        )
+        self._request = request
+        self._grammar = grammar
+        self._penalized = bool(
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        )
+        self._penalties: Penalties | None = None
+        self.adjusts_logits = bool(self._penalized or sampling.logit_bias or grammar)
+
+    @property
+    def error(self) -> str | None:
+        return self._grammar.error if self._grammar else None
+
+    def prune(self, tree: Tree) -> Tree:
+        """Comes before each `apply`, even with an empty tree."""
+        return self._grammar.prune(tree) if self._grammar else tree
+
+    def apply(self, logits: Tensor, tree: Tree) -> None:
+        if bias := self._request.job.sampling.logit_bias:
+            logits[:, list(bias)] += torch.tensor(list(bias.values()), device=logits.device)
+        if self._penalized:
+            if not self._penalties:  # Not sooner, so that a long queue holds no counts.
+                self._penalties = Penalties(self._request, logits.shape[1], logits.device)
+            self._penalties.apply(logits, tree)
+        if self._grammar:
+            self._grammar.apply(logits)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        if self._penalties:
+            self._penalties.commit(tokens)
+        if self._grammar:
+            self._grammar.commit(tokens)

@@ -1,0 +1,1 @@
+"""Drafters, and the trees that they propose."""

@@ -1,0 +1,80 @@
+"""Drafts by continuing text that the request, or an earlier output, already holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from specdecode_control.drafts import NgramSettings
+from specdecode_control.policy import Band
+from specdecode_kernels.ngram import NgramIndex
+from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.speculative.tree import NO_TREE, Tree
+
+# A less likely node seldom earns the row that verifies it.
+_MIN_PROBABILITY = 0.1
+
+
+@dataclass
+class _OwnText:
+    index: NgramIndex
+    indexed: int = 0
+
+
+def _owner(request: Request) -> int:
+    return int.from_bytes(blake2b(ascii(request.job.cache_salt).encode(), digest_size=8).digest())
+
+
+class NgramDrafter:
+    def __init__(self, settings: NgramSettings) -> None:
+        self._settings = settings
+        self._texts: dict[Request, _OwnText] = {}
+        self._corpus: NgramIndex | None = None
+        self.flush()
+
+    def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
+        return [self._propose(work, band) if work.depth else NO_TREE for work in plan]
+
+    def observe(self, plan: Sequence[Work]) -> None:
+        """New tokens are indexed when the next tree is asked for."""
+
+    def release(self, request: Request, *, finished: bool) -> None:
+        self._texts.pop(request, None)
+        if finished and self._corpus and request.generated:
+            self._corpus.begin(_owner(request))
+            self._corpus.extend(request.tokens[len(request.job.prompt) :])
+
+    def flush(self) -> None:
+        if self._settings.scope == "shared":
+            self._corpus = self._new_index(self._settings.capacity)
+
+    def _propose(self, work: Work, band: Band) -> Tree:
+        request, settings = work.request, self._settings
+        text = self._texts.get(request) or self._start(request)
+        text.index.extend(request.tokens[text.indexed :])
+        text.indexed = len(request.tokens)
+        return Tree(
+            *text.index.propose(
+                self._corpus,
+                min(work.depth, settings.branch_length),
+                band.draft_tokens - 1,
+                min(settings.min_breadth, band.top_k),
+                min(settings.max_breadth, band.top_k),
+                _MIN_PROBABILITY,
+            )
+        )
+
+    def _start(self, request: Request) -> _OwnText:
+        job, window = request.job, self._settings.max_match_window
+        # Placed after the prompt's end, a prediction matches from the output's first token.
+        prediction = job.prompt[-window:] + job.prediction if job.prediction else []
+        index = self._new_index(len(prediction) + len(job.prompt) + job.max_tokens + window + 3)
+        owner = _owner(request)
+        index.begin(owner)
+        index.extend(prediction)
+        index.begin(owner)
+        text = self._texts[request] = _OwnText(index)
+        return text
+
+    def _new_index(self, capacity: int) -> NgramIndex:
+        settings = self._settings
+        return NgramIndex(capacity, settings.min_match_window, settings.max_match_window)

@@ -1,0 +1,47 @@
+"""What a drafter proposes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """Guesses below the root, which is node 0 and holds the last committed token.
+
+    Entry `i` describes node `i + 1`. Parents precede their children, and siblings stand likeliest
+    first and hold different tokens.
+    """
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    probabilities: Sequence[float] = ()
+    """That the whole path to the node is accepted."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def depths(self) -> list[int]:
+        """By node, counting the root."""
+        depths = [0]
+        for parent in self.parents:
+            depths.append(depths[parent] + 1)
+        return depths
+
+    def children(self, node: int) -> list[int]:
+        return [child for child, parent in enumerate(self.parents, 1) if parent == node]
+
+    def child_with(self, node: int, token: int) -> int | None:
+        return next((c for c in self.children(node) if self.tokens[c - 1] == token), None)
+
+    def only(self, nodes: Iterable[int]) -> "Tree":
+        """The given nodes in the given order, which must put parents first."""
+        numbers = {node: number for number, node in enumerate([0, *nodes])}
+        kept = [node - 1 for node in numbers if node]
+        return Tree(
+            [self.tokens[index] for index in kept],
+            [numbers[self.parents[index]] for index in kept],
+            [self.probabilities[index] for index in kept],
+        )
+
+
+NO_TREE = Tree()
