@@ -43,7 +43,10 @@ class Plan:
     """Those that add no text."""
 
 
-def plan_request(request: GenerationRequest, model: Model, request_id: str) -> Plan:
+def plan_request(
+    request: GenerationRequest, model: Model, request_id: str, *, open_ended: bool = False
+) -> Plan:
+    """With `open_ended`, a text completion that sets no length may fill the context."""
     _check_combinations(request)
     _check_token_ids(request.stop_token_ids, model, "stop_token_ids")
     _check_token_ids(request.logit_bias, model, "logit_bias")
@@ -67,7 +70,8 @@ def plan_request(request: GenerationRequest, model: Model, request_id: str) -> P
     if _wanted_tokens(request) == 0 and not echo:
         raise invalid(_length_param(request), "must be at least 1, unless echo is set")
 
-    fitted = [_fit(prompt, request, model) for prompt in prompts]
+    open_ended = open_ended or isinstance(request, ChatRequest)
+    fitted = [_fit(prompt, request, model, open_ended) for prompt in prompts]
     if request.return_hidden_states:
         _check_hidden_states(request, sum(max_tokens for _, max_tokens, _ in fitted))
     common = Job(
@@ -144,7 +148,7 @@ def _length_param(request: GenerationRequest) -> str:
 
 
 def _fit(
-    prompt: str | list[int], request: GenerationRequest, model: Model
+    prompt: str | list[int], request: GenerationRequest, model: Model, open_ended: bool
 ) -> tuple[list[int], int, str | None]:
     """The prompt's ids, the most tokens to add to them, and the text that they stand for."""
     is_chat = isinstance(request, ChatRequest)
@@ -167,7 +171,7 @@ def _fit(
         if len(ids) > keep:
             ids, text = ids[-keep:], None
     if wanted is None:
-        wanted = context if is_chat else _COMPLETION_DEFAULT_TOKENS
+        wanted = context if open_ended else _COMPLETION_DEFAULT_TOKENS
     return ids, min(wanted, context - len(ids)), text
 
 

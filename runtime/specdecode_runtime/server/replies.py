@@ -37,7 +37,9 @@ class Reply(ABC):
     def chunk(self, piece: Piece, usage: Usage) -> Json | None:
         """None when the piece holds nothing that the client asked for."""
         fields = self._streamed_fields(piece)
-        by_token = self._wants_ids or self._wants_logprobs or self._plan.request.return_hidden_states
+        by_token = (
+            self._wants_ids or self._wants_logprobs or self._plan.request.return_hidden_states
+        )
         if not (fields or piece.finish or by_token):
             return None
         choice = self._choice(piece, self._empty_fields() | fields)

@@ -1,6 +1,7 @@
 """The server's life: bind, load, serve, drain, exit."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -43,6 +44,7 @@ async def serve(settings: ServerSettings) -> None:
             await asyncio.wait([loading])
             return
         model = state.model = loading.result()
+        gc.freeze()  # Or a full collection would walk all of transformers, and stall a scrape.
         info = model.engine.info
         _log.info(
             "ready: serving %s at %s",

@@ -1,0 +1,33 @@
+"""The `specdecode` command: one command a file.
+
+Commands import the runtime only when they run, so `--help` is quick and `bench` needs no extra.
+"""
+
+import os
+import sys
+
+import typer
+
+from specdecode_runtime.cli.flag_groups import expand_groups
+from specdecode_runtime.cli.generate import generate
+from specdecode_runtime.cli.serve import serve
+
+app = typer.Typer(
+    help="Run language models with speculative decoding.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's table cuts long flag names short.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in (serve, generate):
+    app.command()(expand_groups(_command))
+
+
+def main() -> None:
+    if not sys.stderr.isatty():  # The hub's client would draw its bars into the log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"{error}. Install specdecode with its runtime extra.") from None

@@ -1,0 +1,36 @@
+"""Makes this process an API process: the one in front of an engine."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+from specdecode_control.failures import LoadError
+from specdecode_runtime.engine.client import EngineDeadError
+
+_INTERRUPTED = 130
+
+
+def run_and_exit(work: Coroutine[Any, Any, None], report: Callable[[str], None]) -> NoReturn:
+    """`report` gets the cause of a failure."""
+    import uvloop
+
+    _keep_torch_out()
+    status = 0
+    try:
+        uvloop.new_event_loop().run_until_complete(work)
+    except (LoadError, EngineDeadError) as error:
+        report(str(error))
+        status = 1
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(status)  # A plain exit would wait for a download's threads, which nothing can stop.
+
+
+def _keep_torch_out() -> None:
+    """transformers imports it even for a tokenizer, which costs seconds and 250 MB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,0 +1,115 @@
+"""`specdecode generate`."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option, echo
+
+from specdecode_control.failures import LoadError, Reason
+from specdecode_runtime.cli.api_process import run_and_exit
+from specdecode_runtime.cli.model_flags import ModelFlags
+from specdecode_runtime.cli.speculation_flags import SpeculationFlags
+from specdecode_runtime.logs import LEVEL_VARIABLE, configure_logging
+from specdecode_runtime.prompts import Prompt, PromptFileError, read_prompts, user_message
+from specdecode_runtime.server.settings import ModelSettings
+
+
+def generate(
+    *,
+    prompt: Annotated[str | None, Option(help="Its answer is streamed.")] = None,
+    prompts: Annotated[
+        Path | None, Option(help="A prompt file. Its answers come as JSON Lines, in its order.")
+    ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continues the text, without the chat template.")
+    ] = False,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="[default: until the answer or the context ends]")
+    ] = None,
+    temperature: Annotated[float, Option(min=0, max=100, help="0 is greedy.")] = 0,
+    top_p: Annotated[float | None, Option(min=0, max=1, help="[default: the model's]")] = None,
+    top_k: Annotated[int | None, Option(min=0, help="[default: the model's]")] = None,
+    seed: Annotated[int | None, Option(help="[default: a random one]")] = None,
+    model: ModelFlags,
+    speculation: SpeculationFlags,
+) -> None:
+    """Answer a prompt, or a file of them, without a server."""
+    questions = _questions(prompt, prompts)
+    fields = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+    }
+
+    async def work() -> None:
+        settings = ModelSettings(
+            source=model.model_path,
+            served_name=model.model_path,
+            engine=model.engine_config(),
+            speculation=speculation.speculation(),
+        )
+        await _answer(settings, questions, fields, raw=raw, from_file=prompts)
+
+    configure_logging(os.getenv(LEVEL_VARIABLE, "warning"))
+    run_and_exit(work(), lambda failure: echo(failure, err=True))
+
+
+def _questions(prompt: str | None, file: Path | None) -> list[Prompt]:
+    if prompt and not file:
+        return [Prompt(messages=[user_message(prompt)])]
+    if prompt is not None or not file:
+        raise BadParameter("give either --prompt TEXT or --prompts FILE")
+    try:
+        return read_prompts(file)
+    except PromptFileError as error:
+        raise BadParameter(str(error), param_hint="--prompts") from None
+
+
+async def _answer(
+    settings: ModelSettings,
+    questions: list[Prompt],
+    fields: dict[str, Any],
+    *,
+    raw: bool,
+    from_file: Path | None,
+) -> None:
+    from specdecode_runtime.server.errors import ApiError
+    from specdecode_runtime.server.loading import load_model
+    from specdecode_runtime.server.offline import Answerer
+
+    model = await load_model(settings)
+    answerer = Answerer(model, fields, raw=raw)
+    started, done = time.monotonic(), 0
+    try:
+        if from_file:
+            # A queue behind the batch keeps it full.
+            ahead = 2 * settings.engine.max_running_requests
+            async for answers in answerer.answer_all(questions, ahead):
+                question = questions[done]
+                line = {"line": question.line, "category": question.category, "answers": answers}
+                _write(json.dumps(line, ensure_ascii=False) + "\n")
+                done += 1
+        else:
+            await answerer.answer(questions[0], _write)
+            _write("\n")
+    except ApiError as error:
+        where = f"{from_file}, line {questions[done].line}: " if from_file else ""
+        raise LoadError(Reason.INVALID_SETTINGS, f"{where}{error}") from None
+    finally:
+        await model.engine.close()
+    seconds, stats = time.monotonic() - started, model.engine.stats
+    summary = f"{stats.generated_tokens} tokens in {seconds:.1f} s on {stats.kernel_backend}"
+    for drafter, acceptance in stats.acceptance.items():
+        summary += f"; {drafter} had an acceptance length of {acceptance.length:.2f}"
+    echo(summary, err=True)
+
+
+def _write(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.flush()

@@ -1,0 +1,67 @@
+"""The flags that choose a model and size its engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from specdecode_runtime.engine.config import EngineConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model_path: Annotated[
+        str, Option("--model-path", "--model", help="A hub name, or a checkpoint's folder.")
+    ]
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        Option(help="Of the weights and the KV cache. auto follows the checkpoint."),
+    ] = EngineConfig.dtype
+    quantization: Annotated[
+        Literal["none", "int8"], Option(help="Quantizes the weights as they load.")
+    ] = EngineConfig.quantization
+    context_length: Annotated[
+        int | None, Option(min=2, help="The longest prompt plus output.  [default: the model's]")
+    ] = None
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")
+    ] = EngineConfig.device
+    kernel_backend: Annotated[
+        Literal["auto", "cpu", "reference"],
+        Option(help="auto takes the fastest that passes its self-check."),
+    ] = EngineConfig.kernel_backend
+    threads: Annotated[
+        int | None, Option(min=1, max=1024, help="CPU threads.  [default: the container's cores]")
+    ] = None
+    max_running_requests: Annotated[int, Option(min=1, help="The most sequences in a batch.")] = (
+        EngineConfig.max_running_requests
+    )
+    max_total_tokens: Annotated[
+        int | None, Option(min=1, help="The KV cache's size.  [default: by the memory at hand]")
+    ] = None
+    page_size: Annotated[int, Option(min=1, help="Tokens in a page of the KV cache.")] = (
+        EngineConfig.page_size
+    )
+    chunked_prefill_size: Annotated[
+        int, Option(min=1, help="The most prompt tokens in one step.")
+    ] = EngineConfig.chunked_prefill_size
+    disable_radix_cache: Annotated[
+        bool, Option("--disable-radix-cache", help="Turns the prefix cache off.")
+    ] = False
+
+    def engine_config(self) -> EngineConfig:
+        return EngineConfig(
+            folder=Path(self.model_path),
+            dtype=self.dtype,
+            quantization=self.quantization,
+            context_length=self.context_length,
+            device=self.device,
+            kernel_backend=self.kernel_backend,
+            threads=self.threads,
+            max_running_requests=self.max_running_requests,
+            max_total_tokens=self.max_total_tokens,
+            page_size=self.page_size,
+            chunked_prefill_size=self.chunked_prefill_size,
+            prefix_cache=not self.disable_radix_cache,
+        )

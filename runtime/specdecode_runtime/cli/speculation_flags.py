@@ -1,0 +1,111 @@
+"""The flags that choose a drafter and the size of its trees."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from typer import Option
+
+from specdecode_control.drafts import Algorithm, Draft, Drafts, NgramSettings
+from specdecode_control.failures import LoadError, Reason
+from specdecode_control.policy import fixed_policy
+from specdecode_runtime.server.settings import Speculation
+
+# The settings check themselves, and name their fields as the custom resource does.
+_FLAG_OF_FIELD = {
+    "steps": "--speculative-num-steps",
+    "topK": "--speculative-eagle-topk",
+    "draftTokens": "--speculative-num-draft-tokens",
+    "minMatchWindow": "--speculative-ngram-min-match-window-size",
+    "maxMatchWindow": "--speculative-ngram-max-match-window-size",
+    "minBreadth": "--speculative-ngram-min-bfs-breadth",
+    "maxBreadth": "--speculative-ngram-max-bfs-breadth",
+    "branchLength": "--speculative-ngram-branch-length",
+    "capacity": "--speculative-ngram-capacity",
+    "needs a draft model": "needs --speculative-draft-model-path",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationFlags:
+    speculative_algorithm: Annotated[
+        Algorithm | None,
+        Option(case_sensitive=False, help="[default: NGRAM, or STANDALONE with a draft model]"),
+    ] = None
+    speculative_draft_model_path: Annotated[
+        str | None, Option(help="A small model with the target's tokenizer: a hub name or folder.")
+    ] = None
+    speculative_draft_model_quantization: Annotated[
+        Literal["auto", "none", "int8"],
+        Option(help="auto is int8 on a CPU. It cannot change the output."),
+    ] = Draft.quantization
+    speculative_num_steps: Annotated[
+        int | None, Option(help="The tree's depth.  [default: 2 on a CPU, 3 on a GPU]")
+    ] = None
+    speculative_eagle_topk: Annotated[
+        int | None, Option(help="The most children of a node.  [default: 1]")
+    ] = None
+    speculative_num_draft_tokens: Annotated[
+        int | None,
+        Option(help="The most nodes, counting the root.  [default: steps times top-k, plus 1]"),
+    ] = None
+    speculative_ngram_min_match_window_size: Annotated[
+        int, Option(help="The shortest match that is drafted from.")
+    ] = NgramSettings.min_match_window
+    speculative_ngram_max_match_window_size: Annotated[
+        int, Option(help="The longest match that is looked for.")
+    ] = NgramSettings.max_match_window
+    speculative_ngram_min_bfs_breadth: Annotated[
+        int, Option(help="Children that a node may have after the longest match.")
+    ] = NgramSettings.min_breadth
+    speculative_ngram_max_bfs_breadth: Annotated[
+        int, Option(help="Children that a node may have after the shortest match.")
+    ] = NgramSettings.max_breadth
+    speculative_ngram_branch_length: Annotated[
+        int, Option(help="The most tokens drafted along one branch.")
+    ] = NgramSettings.branch_length
+    speculative_ngram_capacity: Annotated[
+        int, Option(help="Tokens of earlier outputs that are kept.")
+    ] = NgramSettings.capacity
+    speculative_ngram_scope: Annotated[
+        Literal["shared", "request"],
+        Option(help="With request, a request drafts from its own text alone."),
+    ] = NgramSettings.scope
+    tuning: Annotated[
+        Literal["fixed"], Option(help="fixed keeps the tree's size as the flags give it.")
+    ] = "fixed"
+
+    def speculation(self) -> Speculation:
+        size = {
+            "steps": self.speculative_num_steps,
+            "top_k": self.speculative_eagle_topk,
+            "draft_tokens": self.speculative_num_draft_tokens,
+        }
+        try:
+            draft = self._draft()
+            policies = {
+                "cpu": fixed_policy(draft, "cpu", **size),
+                "cuda": fixed_policy(draft, "cuda", **size),
+            }
+        except ValueError as error:
+            problem = re.sub("|".join(_FLAG_OF_FIELD), lambda m: _FLAG_OF_FIELD[m[0]], str(error))
+            raise LoadError(Reason.INVALID_SETTINGS, problem) from None
+        return Speculation(drafts=Drafts(stable=draft), policies=policies, required=True)
+
+    def _draft(self) -> Draft:
+        source = self.speculative_draft_model_path
+        usual = Algorithm.STANDALONE if source else Algorithm.NGRAM
+        return Draft(
+            algorithm=self.speculative_algorithm or usual,
+            source=source,
+            quantization=self.speculative_draft_model_quantization,
+            ngram=NgramSettings(
+                min_match_window=self.speculative_ngram_min_match_window_size,
+                max_match_window=self.speculative_ngram_max_match_window_size,
+                min_breadth=self.speculative_ngram_min_bfs_breadth,
+                max_breadth=self.speculative_ngram_max_bfs_breadth,
+                branch_length=self.speculative_ngram_branch_length,
+                capacity=self.speculative_ngram_capacity,
+                scope=self.speculative_ngram_scope,
+            ),
+        )
