@@ -34,9 +34,9 @@ WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY control control
 COPY kernels kernels
-COPY operator operator
 COPY runtime runtime
-RUN pip wheel --no-deps --wheel-dir /dist .
+# The operator is left empty, so that an edit to it gives pods no new image.
+RUN mkdir -p operator/specdecode_operator && pip wheel --no-deps --wheel-dir /dist .
 
 
 FROM base AS operator

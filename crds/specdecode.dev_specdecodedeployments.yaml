@@ -47,6 +47,10 @@ spec:
       type: number
       jsonPath: .status.speculation.acceptanceRate
       priority: 1
+    - name: Kernels
+      type: string
+      jsonPath: .status.kernels
+      priority: 1
     - name: Model
       type: string
       jsonPath: .spec.model.source
@@ -405,6 +409,9 @@ spec:
                 type: string
               url:
                 description: The Service's address inside the cluster.
+                type: string
+              kernels:
+                description: The kernel back ends that the pods run, such as cpu/avx512.
                 type: string
               conditions:
                 description: Ready, Progressing and Degraded.

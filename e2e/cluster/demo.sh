@@ -10,7 +10,7 @@ kubectl wait --for=condition=Ready sdd/smollm --timeout=5m ||
   die "$(kubectl get sdd/smollm -o jsonpath='{.status.conditions[?(@.type=="Ready")].message}')"
 wait_for 30 busybox wget -qO- http://smollm:8000/ready # kube-proxy follows the pod by a moment
 
-say "Streaming from http://smollm:8000"
+say "Streaming from http://smollm:8000, on the $(kubectl get sdd/smollm -o jsonpath='{.status.kernels}') kernels"
 .venv/bin/python examples/chat.py http://smollm:8000 "Explain in three sentences why the sky is blue."
 
 kubectl wait --for=jsonpath='{.status.speculation.acceptLength}' sdd/smollm --timeout=1m >/dev/null

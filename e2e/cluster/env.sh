@@ -22,12 +22,14 @@ unsupported() {
     "  helm install specdecode charts/specdecode --set image.registry=YOUR_REGISTRY"
 }
 
+# birth PID: the boot and the start time, which tell a process from a later one with its pid.
+birth() { echo "$(</proc/sys/kernel/random/boot_id)/$(cut -d' ' -f22 "/proc/$1/stat" 2>/dev/null)"; }
+
 # Prints the host pid of the namespaces' init; fails if the cluster is down.
-# The start time is compared so that a recycled pid is never mistaken for it.
 init_pid() {
-  local pid started
-  [[ -f $STATE/init.pid ]] && read -r pid started <"$STATE/init.pid" &&
-    [[ $(cut -d' ' -f22 "/proc/$pid/stat" 2>/dev/null) == "$started" ]] &&
+  local pid born
+  [[ -f $STATE/init.pid ]] && read -r pid born <"$STATE/init.pid" &&
+    [[ $(birth "$pid") == "$born" ]] &&
     [[ -e /proc/$pid/ns/mnt ]] && echo "$pid" # a zombie has no namespaces
 }
 

@@ -56,7 +56,7 @@ say "Starting Kubernetes"
 launcher=$!
 wait_for 30 pgrep -P "$launcher" -x catatonit
 pid=$(pgrep -P "$launcher" -x catatonit)
-echo "$pid $(cut -d' ' -f22 "/proc/$pid/stat")" >"$STATE/init.pid"
+echo "$pid $(birth "$pid")" >"$STATE/init.pid"
 
 settled() { [[ -e $STATE/ready ]] || ! init_pid; }
 wait_for 240 settled

@@ -31,6 +31,7 @@ class Observation:
 def report(resource: Resource, seen: Observation, now: str) -> Status:
     counts = seen.deployment.get("status", {})
     tuning = TuningStatus(policy=json.loads(wire.encode(seen.rollout.stable.policy)))
+    backends = {stats.kernel_backend for stats in seen.fleet.reports.values()}
     return Status(
         observed_generation=resource.generation,
         # An autoscaler that counted an update's surge would take it for a scale-up.
@@ -38,6 +39,7 @@ def report(resource: Resource, seen: Observation, now: str) -> Status:
         ready_replicas=counts.get("readyReplicas", 0),
         selector=resource.selector,
         url=service_url(resource),
+        kernels=", ".join(sorted(backends)) or resource.status.kernels,
         conditions=_stamp(_judge(resource, seen), resource.status, resource.generation, now),
         speculation=_speculation(resource.status, tuning, seen),
         tuning=tuning,

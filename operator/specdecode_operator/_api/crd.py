@@ -77,6 +77,7 @@ def _columns() -> list[Json]:
         ("Algorithm", "string", ".status.speculation.algorithm", False),
         ("Accept-Length", "number", ".status.speculation.acceptLength", False),
         ("Accept-Rate", "number", ".status.speculation.acceptanceRate", True),
+        ("Kernels", "string", ".status.kernels", True),
         ("Model", "string", ".spec.model.source", True),
         ("Draft", "string", ".status.rollout.stable", True),
         ("Age", "date", ".metadata.creationTimestamp", False),

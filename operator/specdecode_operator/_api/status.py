@@ -70,6 +70,8 @@ class Status(_Report):
     """The pods' label selector."""
     url: str | None = None
     """The Service's address inside the cluster."""
+    kernels: str | None = None
+    """The kernel back ends that the pods run, such as cpu/avx512."""
     conditions: (
         Annotated[
             list[Condition],

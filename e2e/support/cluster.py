@@ -1,0 +1,151 @@
+"""Drives the local cluster the way a user does: with kubectl and OpenAI's client."""
+
+import base64
+import json
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+from openai import OpenAI
+
+from specdecode_control import tokens, wire
+from specdecode_control.stats import Stats
+
+_T = TypeVar("_T")
+Json = dict[str, Any]
+
+REPO = Path(__file__).parents[2]
+SMALL_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+OPERATOR_NAMESPACE = "specdecode-system"
+PATIENCE_SECONDS = 180
+
+
+class CommandError(Exception):
+    pass
+
+
+def run(*command: str | Path, stdin: Json | None = None) -> str:
+    text = json.dumps(stdin) if stdin else ""
+    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise CommandError(result.stderr or result.stdout)
+    return result.stdout
+
+
+def kubectl(*arguments: str | Path, stdin: Json | None = None) -> str:
+    return run("kubectl", *arguments, stdin=stdin)
+
+
+def get(*arguments: str) -> Json:
+    """Empty if there is no such object."""
+    return json.loads(kubectl("get", *arguments, "--ignore-not-found", "-o=json") or "{}")
+
+
+def eventually(check: Callable[[], _T | None]) -> _T:
+    """Returns the first true result."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the cluster never reached the awaited state"
+        time.sleep(0.5)
+    return result
+
+
+def manifest(name: str, **spec: Any) -> Json:
+    return {
+        "apiVersion": "specdecode.dev/v1alpha1",
+        "kind": "SpecDecodeDeployment",
+        "metadata": {"name": name},
+        "spec": {"device": "cpu", "model": {"source": SMALL_MODEL}, **spec},
+    }
+
+
+@contextmanager
+def operator_down() -> Iterator[None]:
+    operator = (f"--namespace={OPERATOR_NAMESPACE}", "deployment/specdecode-operator")
+    kubectl("scale", *operator, "--replicas=0")
+    try:
+        eventually(lambda: not get(f"--namespace={OPERATOR_NAMESPACE}", "pods").get("items"))
+        yield
+    finally:
+        kubectl("scale", *operator, "--replicas=1")
+        kubectl("rollout", "status", *operator)
+
+
+def signing_key() -> str:
+    secret = get(f"--namespace={OPERATOR_NAMESPACE}", "secret/specdecode-signing-key")
+    return base64.b64decode(secret["data"]["key.pem"]).decode()
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """A SpecDecodeDeployment in the default namespace."""
+
+    name: str
+
+    @property
+    def selector(self) -> str:
+        return f"--selector=specdecode.dev/deployment={self.name}"
+
+    @property
+    def status(self) -> Json:
+        return get("sdd", self.name).get("status", {})
+
+    def edit(self, **spec: Any) -> None:
+        kubectl("patch", "sdd", self.name, "--type=merge", "--patch", json.dumps({"spec": spec}))
+
+    def delete(self) -> None:
+        kubectl("delete", "sdd", self.name, "--ignore-not-found")
+
+    def wait_for(self, kind: str, reason: str) -> Json:
+        """Returns the condition, once it has this reason for the latest spec."""
+
+        def found() -> Json | None:
+            body = get("sdd", self.name)
+            wanted = (kind, reason, body["metadata"]["generation"])
+            for each in body.get("status", {}).get("conditions", []):
+                if (each["type"], each["reason"], each["observedGeneration"]) == wanted:
+                    return each
+            return None
+
+        return eventually(found)
+
+    def wait_until_ready(self) -> None:
+        timeout = f"--timeout={PATIENCE_SECONDS}s"
+        kubectl("wait", "--for=condition=Ready", f"sdd/{self.name}", timeout)
+        eventually(self.answers)
+
+    def answers(self) -> bool:
+        """kube-proxy follows a ready pod by a moment."""
+        try:
+            return httpx.get(f"http://{self.name}:8000/ready").is_success
+        except httpx.TransportError:
+            return False
+
+    def children(self) -> list[Json]:
+        return get("deployments,services,configmaps", self.selector).get("items", [])
+
+    def pods(self) -> list[Json]:
+        """Those that are not ending."""
+        pods = get("pods", self.selector).get("items", [])
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def processes(self) -> set[str]:
+        """Changes when a pod is replaced or restarts."""
+        return {pod["status"]["containerStatuses"][0]["containerID"] for pod in self.pods()}
+
+    def client(self, api_key: str = "unused") -> OpenAI:
+        return OpenAI(base_url=f"http://{self.name}:8000/v1", api_key=api_key, max_retries=0)
+
+    def admin_url(self) -> str:
+        (pod,) = self.pods()
+        return f"http://{pod['status']['podIP']}:8001"
+
+    def stats(self) -> Stats:
+        token = tokens.sign(signing_key(), f"default/{self.name}")
+        reply = httpx.get(f"{self.admin_url()}/stats", headers={"Authorization": f"Bearer {token}"})
+        return wire.decode(Stats, reply.raise_for_status().content)

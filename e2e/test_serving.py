@@ -1,0 +1,131 @@
+"""The CPU example, from kubectl apply to tokens, and through edits while it serves."""
+
+import httpx
+import openai
+import pytest
+import yaml
+
+from cluster import REPO, SMALL_MODEL, Deployed, eventually, kubectl, operator_down, signing_key
+from specdecode_control import tokens
+from specdecode_control.policy import Band
+
+QUESTION = [{"role": "user", "content": "Explain why the sky is blue."}]
+
+
+def stream(deployed, api_key="unused", **options):
+    return deployed.client(api_key).chat.completions.create(
+        model=deployed.name, messages=QUESTION, stream=True, **{"max_tokens": 32} | options
+    )
+
+
+def pieces(chunks):
+    return [text for chunk in chunks for choice in chunk.choices if (text := choice.delta.content)]
+
+
+def answers(deployed):
+    """Greedy, and sampled with a seed."""
+    return ["".join(pieces(stream(deployed, temperature=t, seed=7))) for t in (0, 0.8)]
+
+
+def apply_example():
+    example = yaml.safe_load((REPO / "examples/smollm-cpu.yaml").read_text())
+    example["metadata"]["name"] = "example"  # The demo's may be running.
+    kubectl("apply", "-f-", stdin=example)
+    deployed = Deployed("example")
+    deployed.wait_until_ready()
+    return deployed
+
+
+@pytest.fixture(scope="module")
+def shared():
+    yield apply_example()
+    Deployed("example").delete()
+
+
+@pytest.fixture
+def example(shared):
+    """As the example's file has it, whatever an earlier test did."""
+    shared.edit(speculation=None)
+    return apply_example()
+
+
+def test_an_answer_streams_through_the_service_and_its_acceptance_is_shown(example):
+    answer = pieces(stream(example, temperature=0))
+    assert len(answer) > 1
+    assert "blue" in "".join(answer)
+
+    eventually(lambda: example.status["speculation"].get("acceptLength"))
+    header, row = kubectl("get", "sdd", example.name, "-o=wide").splitlines()
+    shown = dict(zip(header.split(), row.split(), strict=True))
+    assert (shown["READY"], shown["ALGORITHM"]) == ("True", "STANDALONE")
+    assert 1 < float(shown["ACCEPT-LENGTH"]) <= 3
+    assert shown["KERNELS"].startswith("cpu/")
+
+
+def test_the_admin_port_takes_only_tokens_signed_for_this_resource(example):
+    url = f"{example.admin_url()}/stats"
+    for_another = tokens.sign(signing_key(), "default/another")
+    assert httpx.get(url).status_code == 401
+    assert httpx.get(url, headers={"Authorization": f"Bearer {for_another}"}).status_code == 401
+
+
+def test_edits_to_speculation_restart_nothing_and_change_no_token(example):
+    processes, expected = example.processes(), answers(example)
+
+    example.edit(speculation={"steps": 3, "topK": 2, "draftTokens": 6})
+    example.wait_until_ready()
+    assert example.stats().policy.bands == (Band(steps=3, top_k=2, draft_tokens=6),)
+    assert answers(example) == expected
+
+    no_tree = {"draft": None, "steps": None, "topK": None, "draftTokens": None}
+    for algorithm in ("NGRAM", "NONE"):
+        example.edit(speculation={"algorithm": algorithm.lower(), **no_tree})
+        example.wait_until_ready()
+        assert example.stats().drafts.active.stable.name == algorithm
+        assert answers(example) == expected
+    assert example.processes() == processes
+
+
+def test_a_missing_draft_is_rolled_back_and_new_pods_get_the_last_good_one(example):
+    expected = answers(example)
+    example.edit(speculation={"draft": {"source": "hf://nobody/no-such-draft"}})
+    assert "no-such-draft was not found" in example.wait_for("Degraded", "DraftFailed")["message"]
+    example.wait_until_ready()
+    assert example.status["rollout"]["phase"] == "RolledBack"
+
+    with operator_down():
+        kubectl("delete", "pods", example.selector)
+        eventually(example.answers)
+        assert example.stats().drafts.active.stable.source == SMALL_MODEL
+        assert answers(example) == expected
+
+
+def test_a_first_draft_that_is_missing_leaves_a_pod_serving_behind_its_api_key(name, deploy):
+    kubectl("create", "secret", "generic", name, "--from-literal=key=sesame")
+    deployed = deploy(
+        model={"source": SMALL_MODEL, "quantization": "int8", "contextLength": 256},
+        speculation={"algorithm": "STANDALONE", "draft": {"source": "file:///no/such/draft"}},
+        apiKeySecretRef={"name": name, "key": "key"},
+    )
+    deployed.wait_until_ready()
+    assert "without a draft" in deployed.wait_for("Degraded", "DraftFailed")["message"]
+    assert deployed.status["speculation"]["algorithm"] == "NONE"
+    assert pieces(stream(deployed, "sesame"))
+    with pytest.raises(openai.AuthenticationError):
+        stream(deployed, "wrong")
+    with pytest.raises(openai.BadRequestError, match="256"):
+        stream(deployed, "sesame", max_tokens=300)
+
+
+def test_a_pod_that_is_deleted_finishes_its_stream(deploy):
+    # Without the pause that lets it leave the Service, SIGTERM is sure to come in mid-stream.
+    no_pause = {"spec": {"containers": [{"name": "runtime", "lifecycle": None}]}}
+    deployed = deploy(podTemplate=no_pause)
+    deployed.wait_until_ready()
+    (pod,) = deployed.pods()
+    options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    chunks = stream(deployed, max_tokens=400, **options)
+    next(chunks)
+    kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
+    assert list(chunks)[-1].usage.completion_tokens == 400
+    kubectl("wait", "--for=delete", f"pod/{pod['metadata']['name']}", "--timeout=2m")

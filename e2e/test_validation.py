@@ -1,0 +1,82 @@
+"""What the API server accepts and refuses, with no operator involved."""
+
+import json
+
+import pytest
+
+from cluster import REPO, SMALL_MODEL, CommandError, kubectl, manifest
+from specdecode_operator._api.resource import Resource
+
+DRAFT = {"source": SMALL_MODEL}
+
+
+def admit(body):
+    return json.loads(kubectl("create", "--dry-run=server", "-o=json", "-f-", stdin=body))
+
+
+def speculation(**fields):
+    return {"speculation": fields}
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"model": {}}, "spec.model.source: Required"),
+        ({"model": {"source": "org/name"}}, "spec.model.source: .*must be hf://"),
+        ({"model": {"source": "pvc://claim/../other"}}, "spec.model.source: .*must not contain"),
+        ({"model": {"source": "file:///$(HF_TOKEN)"}}, "spec.model.source: .*must be hf://"),
+        ({"model": DRAFT | {"dtype": "int3"}}, "spec.model.dtype: Unsupported"),
+        ({"model": DRAFT | {"servedName": "a b"}}, "spec.model.servedName: .*may hold"),
+        ({"model": DRAFT | {"contextLength": 0}}, "spec.model.contextLength: Invalid"),
+        ({"replicas": -1}, "spec.replicas: Invalid"),
+        ({"device": "tpu"}, "spec.device: Unsupported"),
+        ({"replica": 2}, 'unknown field "spec.replica"'),
+        (speculation(algorithm="MEDUSA"), "spec.speculation.algorithm: .*one of NONE, NGRAM"),
+        (speculation(algorithm="standalone"), "spec.speculation.draft: .*is required"),
+        (speculation(draft=DRAFT), "spec.speculation.draft: .*no effect"),
+        (speculation(algorithm="NONE", ngram={}), "spec.speculation.ngram: .*no effect"),
+        (speculation(algorithm="NONE", steps=2), "spec.speculation: .*steps.* no effect"),
+        (speculation(draftTokens=65), "spec.speculation.draftTokens: .*64"),
+        (speculation(ngram={"minMatchWindow": 13}), "ngram.minMatchWindow: .*must not exceed"),
+        (speculation(ngram={"minBreadth": 11}), "ngram.minBreadth: .*must not exceed"),
+        ({"tuning": {"mode": "Sometimes"}}, "spec.tuning.mode: Unsupported"),
+        ({"maxSurge": "0%"}, "spec.maxUnavailable: .*must be above 0"),
+        ({"maxSurge": -1}, "spec.maxSurge: Invalid"),
+        ({"resources": {"limits": {"memory": "4GB"}}}, "spec.resources.limits.memory: Invalid"),
+        ({"apiKeySecretRef": {"name": "keys"}}, "spec.apiKeySecretRef.key: Required"),
+        ({"cache": {"claimName": "My Claim"}}, "spec.cache.claimName: .*object's name"),
+    ],
+)
+def test_an_invalid_spec_is_refused_and_the_field_is_named(spec, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        admit(manifest("invalid", **spec))
+
+
+@pytest.mark.parametrize("name", ["7b", "llama-3.1", "x" * 64])
+def test_a_name_that_no_service_can_have_is_refused(name):
+    with pytest.raises(CommandError, match=r"metadata\.name also names a Service"):
+        admit(manifest(name))
+
+
+def test_only_the_source_is_required():
+    spec = admit(manifest("bare") | {"spec": {"model": {"source": SMALL_MODEL}}})["spec"]
+    assert (spec["replicas"], spec["device"]) == (1, "cuda")
+    assert spec["speculation"] == {"algorithm": "NGRAM"}
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        speculation(algorithm="Standalone", draft={"source": "pvc://drafts/small"}, steps=0),
+        speculation(steps=63, topK=32, draftTokens=64),
+        speculation(draftTokens=1, ngram={"maxMatchWindow": 1, "capacity": 256}),
+        {"tuning": {"mode": "Fixed"}, "maxSurge": "25%", "resources": {"limits": {"cpu": "0.5"}}},
+    ],
+)
+def test_the_operator_can_read_what_the_api_server_admits(spec):
+    assert Resource.parse(admit(manifest("edge", **spec))).name == "edge"
+
+
+@pytest.mark.parametrize("example", sorted(REPO.glob("examples/*.yaml")), ids=lambda p: p.name)
+def test_the_examples_are_valid(example):
+    assert "server dry run" in kubectl("apply", "--dry-run=server", "-f", example)

@@ -1,0 +1,47 @@
+import pytest
+
+from operator_objects import resource, stats
+from specdecode_control.stats import Acceptance
+from specdecode_operator._acceptance import AcceptanceMeter
+
+RUNNING = resource().drafting
+DEEPER = resource(speculation={"steps": 7}).drafting
+
+
+def counted(drafts, accepted, running=RUNNING, instance="first"):
+    counts = Acceptance(drafts=drafts, draft_tokens=2 * drafts, accepted_tokens=accepted)
+    return stats(running, counts, instance)
+
+
+def length(meter, running=RUNNING, **reports):
+    return meter.update(running, reports, ["a", "b"]).length
+
+
+@pytest.fixture
+def meter():
+    """Has seen one pod with a length of 2."""
+    meter = AcceptanceMeter()
+    length(meter, a=counted(100, 100))
+    return meter
+
+
+def test_pods_weigh_by_their_traffic(meter):
+    assert length(meter, a=counted(100, 100), b=counted(300, 0)) == 1.25
+
+
+def test_a_failed_scrape_counts_as_unknown(meter):
+    assert length(meter) == 2
+    assert length(meter, a=counted(200, 100)) == 1.5
+
+
+def test_counters_that_restart_are_not_a_loss(meter):
+    assert length(meter, a=counted(100, 200, instance="second")) == 2.5
+
+
+def test_old_traffic_fades(meter):
+    assert length(meter, a=counted(10_100, 100)) == 1
+
+
+def test_new_settings_are_measured_afresh(meter):
+    assert length(meter, DEEPER, a=counted(150, 100)) is None
+    assert length(meter, DEEPER, a=counted(160, 120, DEEPER)) == 3

@@ -1,0 +1,71 @@
+"""The admin client against peers that misbehave. The e2e tests cover real pods."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from operator_objects import pod, resource, stats
+from specdecode_control import tokens, wire
+from specdecode_operator import _admin
+from specdecode_operator._settings import SigningKey
+
+RUNNING = resource().drafting
+POD = pod(ip="127.0.0.1")
+
+
+@pytest.fixture
+def key(tmp_path):
+    pem = Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (tmp_path / "key.pem").write_bytes(pem)
+    return SigningKey.read(tmp_path / "key.pem")
+
+
+def gather(key, handler, calls):
+    async def run():
+        async with RawTestServer(handler) as server, _admin.http_client() as http:
+            return await _admin.gather(calls(_admin.Admin(http, key, server.port)))
+
+    return asyncio.run(run())
+
+
+def test_a_hung_pod_times_out_and_holds_up_no_other(key):
+    async def answer_only_stats(request):
+        tokens.verify(request.headers["Authorization"].split()[1], key.public_pem, "team/chat")
+        if request.method == "PUT":
+            await asyncio.Event().wait()
+        return web.Response(text=wire.encode(stats(RUNNING)))
+
+    results, errors = gather(
+        key,
+        answer_only_stats,
+        lambda admin: {
+            "hung": admin.push(POD, "team/chat", RUNNING.policy),
+            "loading": admin.push(POD, "team/chat", RUNNING.drafts),
+            "healthy": admin.stats(POD, "team/chat"),
+        },
+    )
+    assert list(results.items()) == [("healthy", stats(RUNNING)), ("loading", None)]
+    assert errors == {"hung": "PUT /policy timed out"}
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "error"),
+    [
+        (503, "loading", "gave 503: loading"),
+        (200, "{}", "cannot be read: instance"),
+        (200, " " * (5 << 20), "too long"),
+    ],
+    ids=["refusal", "malformed", "oversized"],
+)
+def test_a_bad_reply_is_an_error_of_that_pod(key, status, text, error):
+    async def answer(request):
+        return web.Response(status=status, text=text)
+
+    _, errors = gather(key, answer, lambda admin: {"a": admin.stats(POD, "team/chat")})
+    assert error in errors["a"]

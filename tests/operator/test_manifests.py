@@ -1,0 +1,153 @@
+import pytest
+
+from operator_objects import resource, standalone
+from specdecode_control.policy import Band
+from specdecode_operator._api import names, sources
+from specdecode_operator._manifests import children
+from specdecode_operator._manifests.pod import pod_template, steady_pod_template
+from specdecode_operator._settings import PodDefaults
+
+DEFAULTS = PodDefaults(images={"cpu": "runtime-cpu", "cuda": "runtime-cuda"})
+
+
+def template(defaults=DEFAULTS, claims=frozenset(), **spec):
+    return pod_template(resource(**spec), defaults, claims)
+
+
+def container(**spec):
+    return template(**spec)["spec"]["containers"][0]
+
+
+def by_name(items):
+    return {item["name"]: item for item in items}
+
+
+def test_the_cpu_default_is_a_chain_of_two_steps():
+    assert resource().drafting.policy.bands == (Band(steps=2, top_k=1, draft_tokens=3),)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"speculation": standalone("hf://org/draft", steps=5)},
+        {"speculation": {"algorithm": "none"}},
+        {"replicas": 7},
+        {"maxSurge": 0, "maxUnavailable": 1},
+    ],
+)
+def test_edits_that_need_no_restart_leave_the_pod_template_alone(edit):
+    assert template(**edit) == template()
+
+
+@pytest.mark.parametrize(
+    "model", [{"source": "hf://org/other"}, {"dtype": "float32"}, {"quantization": "int8"}]
+)
+def test_each_target_has_its_own_config_map(model):
+    edited = resource(model={"source": "hf://org/target"} | model)
+    assert edited.config_map_name != resource().config_map_name
+
+
+def test_model_settings_become_flags():
+    model = {"source": "pvc://models/llama", "servedName": "big", "contextLength": 512}
+    assert {
+        "--model-path=file:///mnt/claims/models/llama",
+        "--served-model-name=big",
+        "--context-length=512",
+        "--admin-audience=team/chat",
+    } <= set(container(model=model)["args"])
+
+
+@pytest.mark.parametrize(
+    ("spec", "limits"),
+    [
+        ({"device": "cpu"}, None),
+        ({"device": "cuda"}, {"nvidia.com/gpu": 1}),
+        (
+            {"device": "cuda", "resources": {"limits": {"memory": "8Gi"}}},
+            {"memory": "8Gi", "nvidia.com/gpu": 1},
+        ),
+        (
+            {"device": "cuda", "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}},
+            {"nvidia.com/mig-1g.10gb": 1},
+        ),
+    ],
+)
+def test_cuda_asks_for_one_gpu(spec, limits):
+    assert container(**spec)["resources"].get("limits") == limits
+    assert container(**spec)["image"] == f"runtime-{spec['device']}"
+
+
+def test_secrets_are_passed_by_reference():
+    token, key = {"name": "s", "key": "token"}, {"name": "s", "key": "api"}
+    model = {"source": "hf://org/target", "tokenSecretRef": token}
+    env = by_name(container(model=model, apiKeySecretRef=key)["env"])
+    assert env["HF_TOKEN"]["valueFrom"] == {"secretKeyRef": token}
+    assert env["SPECDECODE_API_KEY"]["valueFrom"] == {"secretKeyRef": key}
+
+
+def test_the_cache_is_the_specs_claim_or_the_namespaces_or_the_pods_disk():
+    def cache(claims, **spec):
+        defaults = PodDefaults(images=DEFAULTS.images, cache_claims=claims)
+        volume = by_name(template(defaults, **spec)["spec"]["volumes"])["cache"]
+        return volume.get("persistentVolumeClaim", {}).get("claimName")
+
+    assert cache({"team": "shared"}, cache={"claimName": "own"}) == "own"
+    assert cache({"team": "shared"}) == "shared"
+    assert cache({"elsewhere": "shared"}) is None
+
+
+def test_a_claim_with_several_uses_is_one_volume():
+    spec = {"model": {"source": "pvc://all/target"}, "cache": {"claimName": "all"}}
+    volumes = template(claims={"all"}, **spec)["spec"]["volumes"]
+    assert sum("persistentVolumeClaim" in volume for volume in volumes) == 1
+
+
+@pytest.mark.parametrize("source", ["hf://org/name@v1", "pvc://claim/a/b", "file:///models/a"])
+def test_status_shows_a_source_as_it_was_written(source):
+    assert sources.in_spec(sources.in_pod(source)) == source
+
+
+def test_a_former_drafts_claim_stays_mounted_until_the_pods_are_replaced_anyway():
+    applied = template(claims={"drafts"})
+    state = {"needed": set(), "mounted": [{"drafts"}], "applied": applied}
+    assert steady_pod_template(resource(), DEFAULTS, **state) == applied
+    assert steady_pod_template(resource(image="new"), DEFAULTS, **state) == template(image="new")
+
+
+def test_the_users_template_is_merged_by_name():
+    overlay = {
+        "nodeSelector": {"pool": "fast"},
+        "securityContext": {"fsGroup": None},
+        "containers": [
+            {"name": "proxy", "image": "proxy"},
+            {"name": "runtime", "env": [{"name": "HOME", "valueFrom": {"fieldRef": {}}}]},
+        ],
+        "volumes": [{"name": "tmp", "ephemeral": {}}],
+    }
+    spec = template(podTemplate={"spec": overlay})["spec"]
+    runtime, proxy = spec["containers"]
+    assert (runtime["args"], proxy) == (container()["args"], overlay["containers"][0])
+    assert by_name(runtime["env"])["HOME"] == {"name": "HOME", "valueFrom": {"fieldRef": {}}}
+    assert "HF_HUB_CACHE" in by_name(runtime["env"])
+    assert by_name(spec["volumes"])["tmp"] == {"name": "tmp", "ephemeral": {}}
+    assert spec["nodeSelector"] == {"pool": "fast"}
+    assert "fsGroup" not in spec["securityContext"]
+
+
+def test_the_users_template_cannot_hide_pods_from_the_operator():
+    metadata = {"labels": {names.OWNER_LABEL: "other", "team": "a"}}
+    labels = template(podTemplate={"metadata": metadata})["metadata"]["labels"]
+    assert (labels[names.OWNER_LABEL], labels["team"]) == ("chat", "a")
+
+
+def test_the_service_does_not_expose_the_admin_port():
+    ports = children.service(resource())["spec"]["ports"]
+    assert [port["port"] for port in ports] == [8000]
+
+
+def test_the_config_map_remembers_draft_and_policy_unless_damaged():
+    wanted = resource(speculation=standalone("hf://org/draft", steps=4, topK=2))
+    config_map = children.config_map(wanted, wanted.drafting, "key")
+    assert children.stored_drafting(config_map) == wanted.drafting
+    config_map["data"]["policy.json"] = "{"
+    assert children.stored_drafting(config_map) is None

@@ -1,0 +1,96 @@
+import pytest
+
+from operator_objects import LATER, NOW, fleet, pod, resource, standalone, stats
+from specdecode_control.stats import Acceptance
+from specdecode_operator._pods import Finding
+from specdecode_operator._rollout import plan
+from specdecode_operator._status import Observation, report
+
+RUNNING = resource().drafting
+SERVING = fleet(a=stats(RUNNING))
+MEASURED = Acceptance(drafts=100, draft_tokens=200, accepted_tokens=150)
+
+
+def status_of(subject, pods=SERVING, *, acceptance=None, admin_errors=None, now=NOW, **counts):
+    one_ready = {"observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1}
+    seen = Observation(
+        deployment={"metadata": {"generation": 2}, "status": one_ready | counts},
+        fleet=pods,
+        rollout=plan(subject, RUNNING, pods, now),
+        acceptance=acceptance or Acceptance(),
+        admin_errors=admin_errors or {},
+    )
+    return report(subject, seen, now)
+
+
+def holding(status):
+    return {each.type: each.reason for each in status.conditions if each.status == "True"}
+
+
+def test_a_serving_resource_is_ready_and_shows_its_acceptance():
+    status = status_of(resource(), acceptance=MEASURED)
+    assert holding(status) == {"Ready": "Serving"}
+    assert (status.speculation.accept_length, status.speculation.acceptance_rate) == (2.5, 0.75)
+
+
+def test_acceptance_is_absent_until_measured():
+    assert status_of(resource()).speculation.to_json() == {"algorithm": "NGRAM"}
+
+
+def test_status_rests_even_across_an_operator_restart():
+    first = status_of(resource(), acceptance=MEASURED)
+    assert status_of(resource(first.to_json()), now=LATER) == first
+
+
+def test_acceptance_of_other_settings_is_dropped():
+    first = status_of(resource(), acceptance=MEASURED)
+    edited = resource(first.to_json(), speculation={"steps": 7})
+    assert status_of(edited).speculation.accept_length is None
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [{"replicas": 2, "readyReplicas": 2}, {"observedGeneration": 1}],
+    ids=["an old pod is still ready", "the Deployment has not seen the edit"],
+)
+def test_an_unfinished_update_is_not_reported_as_done(counts):
+    assert holding(status_of(resource(), **counts)) == {"Progressing": "UpdatingPods"}
+
+
+def test_surge_pods_are_not_shown_to_an_autoscaler():
+    assert status_of(resource(), replicas=2).replicas == 1
+
+
+def test_zero_replicas_are_not_ready():
+    status = status_of(resource(replicas=0), fleet(), replicas=0, updatedReplicas=0)
+    assert holding(status) == {}
+
+
+def test_a_draft_edit_is_pending_until_the_pods_run_it():
+    edited = resource(speculation=standalone("hf://org/draft"))
+    assert holding(status_of(edited)) == {"Progressing": "UpdatingSpeculation"}
+
+
+def test_a_failed_draft_degrades_a_resource_that_still_serves():
+    edited = resource(speculation=standalone("hf://org/draft"))
+    pods = fleet(a=stats(RUNNING, failed=edited.drafting.drafts, error="ModelNotFound: gone"))
+    rolled_back = status_of(edited, pods).to_json()
+    status = status_of(resource(rolled_back, speculation=standalone("hf://org/draft")))
+    assert holding(status) == {"Ready": "Serving", "Degraded": "DraftFailed"}
+    assert status.speculation.algorithm == "NGRAM"
+
+
+def test_a_pods_problem_is_the_resources():
+    pods = fleet([pod(ready=False, problem=Finding("OutOfMemory", "Raise the limit."))])
+    assert holding(status_of(resource(), pods, readyReplicas=0)) == {"Degraded": "OutOfMemory"}
+
+
+def test_the_problem_of_a_pod_that_is_being_replaced_is_not_reported():
+    old = pod("old", ready=False, template_revision="old", problem=Finding("OutOfMemory", ""))
+    status = status_of(resource(), fleet([old, pod(ready=False)]), replicas=2, readyReplicas=0)
+    assert holding(status) == {"Progressing": "UpdatingPods"}
+
+
+def test_an_unreachable_admin_port_degrades():
+    status = status_of(resource(), fleet([pod()]), admin_errors={"a": "GET /stats timed out"})
+    assert holding(status) == {"Ready": "Serving", "Degraded": "AdminUnreachable"}
