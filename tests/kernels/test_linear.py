@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from specdecode_kernels.cpu.kernels import CpuKernels
+from specdecode_kernels.interface import Norm
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_matches_the_reference_on_awkward_shapes(native, reference, dtype, gated):
+    for rows, outputs, inputs in [
+        (1, 1, 1),
+        (2, 17, 3),
+        (7, 33, 65),
+        (13, 100, 31),
+        (40, 259, 130),
+    ]:
+        weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
+        bias, x = torch.randn(len(weight)), torch.randn(rows, inputs)
+        extras = {"norm": Norm(torch.randn(inputs), 1e-5), "residual": torch.randn(rows, outputs)}
+        for packing, arguments in [({}, {}), ({"bias": bias}, extras)]:
+            ours, theirs = (
+                kernels.pack(weight, dtype, gated=gated, **packing)(x, **arguments)
+                for kernels in (native, reference)
+            )
+            torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_has_the_same_bits_in_any_batch(kernels, dtype):
+    linear = kernels.pack(torch.randn(600, 200), dtype, gated=True)
+    x, norm = torch.randn(29, 200), Norm(torch.randn(200), 1e-5)
+    whole = linear(x, norm=norm)
+    for rows in range(1, 15):
+        assert torch.equal(linear(x[rows : 2 * rows], norm=norm), whole[rows : 2 * rows])
+
+
+def test_the_thread_count_changes_no_bit():
+    weight, x = torch.randn(900, 700), torch.randn(50, 700)
+    one, many = (CpuKernels(threads).pack(weight, torch.bfloat16)(x) for threads in (1, 3))
+    assert torch.equal(one, many)
+
+
+@pytest.mark.parametrize("source", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_packing_rounds_as_torch_does(native, source, dtype):
+    weight = (torch.randn(70, 45) * torch.logspace(-9, 4, 45)).to(source)
+    ids = torch.tensor([69, 0, 33, 33, 16])
+    assert torch.equal(native.pack(weight, dtype).rows(ids), weight.to(dtype)[ids].float())
+
+
+def test_int8_keeps_each_weight_within_half_a_step(kernels):
+    weight = torch.randn(40, 50) * torch.logspace(-3, 3, 40)[:, None]
+    weight[7] = 0
+    error = (kernels.pack(weight, torch.int8).rows(torch.arange(40)) - weight).abs()
+    assert (error <= weight.abs().amax(1, keepdim=True) / 253).all()
+
+
+def test_rms_norm_matches_the_reference(native, reference):
+    x, norm = torch.randn(5, 77), Norm(torch.randn(77), 1e-6)
+    torch.testing.assert_close(native.rms_norm(x, norm), reference.rms_norm(x, norm))
+
+
+def test_no_rows_give_no_rows(kernels):
+    assert kernels.pack(torch.randn(5, 3), torch.float32)(torch.empty(0, 3)).shape == (0, 5)
+
+
+def test_tensors_that_the_kernels_would_misread_are_refused(native):
+    linear = native.pack(torch.randn(8, 6), torch.bfloat16)
+    for x in (torch.randn(2, 5), torch.randn(2, 6).double(), torch.randn(6, 2).T):
+        with pytest.raises(ValueError, match="expected a contiguous"):
+            linear(x)
+    with pytest.raises(IndexError, match="token id 8"):
+        linear.rows(torch.tensor([8]))

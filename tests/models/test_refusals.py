@@ -1,0 +1,90 @@
+import shutil
+
+import pytest
+import torch
+
+from engines import start
+from specdecode_control.failures import LoadError
+from specdecode_runtime.checkpoint.source import resolve
+from tiny_models import edit_config, edit_weights, write_model
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "ModelUnsupported: .*GPT2LMHeadModel"),
+        ({"quantization_config": {"quant_method": "awq"}}, "ModelUnsupported: .*awq"),
+        ({"hidden_act": "gelu"}, "ModelUnsupported: .*gelu"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "ModelUnsupported: .*longrope"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "ModelUnreadable: .*no 'factor'"),
+        ({"partial_rotary_factor": 0.5}, "ModelUnsupported: .*partial_rotary_factor"),
+        ({"hidden_size": ...}, "ModelUnreadable: .*has no 'hidden_size'"),
+        ({"hidden_size": "wide"}, "ModelUnreadable: .*not valid"),
+        ({"intermediate_size": 81}, r"ModelUnreadable: .*gate_proj.*\[80, 48\].*\[81, 48\]"),
+        ({"num_hidden_layers": 3}, r"ModelUnreadable: .*no tensor model\.layers\.2"),
+        ({"num_hidden_layers": 1}, r"ModelUnsupported: .*model\.layers\.1"),
+    ],
+)
+def test_a_config_that_we_cannot_serve_is_refused_by_name(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(LoadError, match=message):
+        start(folder)
+
+
+def test_quantized_tensors_are_refused_by_type(folder):
+    name = "model.layers.0.mlp.up_proj.weight"
+    edit_weights(folder, lambda all: all.update({name: all[name].to(torch.float8_e4m3fn)}))
+    with pytest.raises(LoadError, match="float8_e4m3fn"):
+        start(folder)
+
+
+def test_a_pickled_target_is_never_opened(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="safetensors"):
+        start(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_truncated_file_is_named(folder, file):
+    (folder / file).write_bytes((folder / file).read_bytes()[:-50])
+    with pytest.raises(LoadError, match=f"ModelUnreadable: cannot read .*{file}"):
+        start(folder)
+
+
+def test_a_config_saved_with_a_byte_order_mark_is_read(folder):
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace("\n", "\r\n"), "utf-8-sig")
+    assert start(folder).info.context_length == 512
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"context_length": 513}, "InvalidSettings: .*513.*512"),
+        ({"context_length": 200, "max_total_tokens": 100}, "InvalidSettings: .*96 tokens.*200"),
+    ],
+)
+def test_impossible_settings_give_both_numbers(folder, settings, message):
+    with pytest.raises(LoadError, match=message):
+        start(folder, **settings)
+
+
+def test_a_folder_is_found_by_path_or_url(folder):
+    assert resolve(str(folder)) == resolve(f"file://{folder}") == folder
+
+
+def test_a_folder_that_is_no_model_says_why(tmp_path):
+    with pytest.raises(LoadError, match=r"ModelNotFound: .*holds no config\.json"):
+        resolve(str(tmp_path))
+    with pytest.raises(LoadError, match=r"ModelNotFound: .*not a folder"):
+        resolve(str(tmp_path / "absent"))

@@ -1,0 +1,76 @@
+"""Drives an engine in the test's own process."""
+
+import itertools
+import random
+
+from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.policy import Band, Policy
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.engine import Engine
+from specdecode_runtime.engine.messages import Job, Output
+from specdecode_runtime.speculative.loading import load_drafter
+from tiny_models import EOS, VOCAB_SIZE
+
+NGRAM = Draft(algorithm=Algorithm.NGRAM)
+CHAIN = Band(steps=3, top_k=1, draft_tokens=4)
+TREE = Band(steps=4, top_k=3, draft_tokens=10)
+
+_ids = itertools.count()
+
+
+def standalone(folder, **settings):
+    return Draft(algorithm=Algorithm.STANDALONE, source=str(folder), **settings)
+
+
+def start(folder, draft=None, band=TREE, **config):
+    config = {"eos_token_ids": (EOS,), "max_total_tokens": 1024, "threads": 1} | config
+    engine = Engine(EngineConfig(folder=folder, device="cpu", **config))
+    if draft:
+        use(engine, draft, band)
+    return engine
+
+
+def use(engine, draft, band=TREE):
+    engine.speculator.install(Drafts(stable=draft), load_drafter(draft, engine.target))
+    set_band(engine, band)
+
+
+def set_band(engine, band):
+    engine.speculator.policy = Policy(bands=(band,))
+
+
+def prompt_of(length, seed=0, vocab=VOCAB_SIZE):
+    return random.Random(seed).choices(range(3, vocab), k=length)
+
+
+def job(prompt, max_tokens=24, **fields):
+    fields = {"id": f"job-{next(_ids)}", "ignore_eos": True} | fields
+    return Job(prompt=list(prompt), max_tokens=max_tokens, **fields)
+
+
+def run(engine, jobs, before_step=lambda step: None):
+    """Each job's outputs, joined into one."""
+    results = {each.id: Output(id=each.id) for each in jobs}
+    for each in jobs:
+        engine.add(each)
+    for step in itertools.count():
+        before_step(step)
+        if not engine.busy:
+            break
+        assert step < 10_000, "the engine makes no progress"
+        for output in engine.step():
+            _join(results[output.id], output)
+    assert engine.stats().kv_pages_used == 0
+    return list(results.values())
+
+
+def run_one(engine, one, before_step=lambda step: None):
+    return run(engine, [one], before_step)[0]
+
+
+def _join(total, output):
+    assert not total.finish, "an output followed the last one"
+    for name in ("tokens", "logprobs", "prompt_logprobs", "hidden_states", "drafted", "accepted"):
+        setattr(total, name, getattr(total, name) + getattr(output, name))
+    total.cached_tokens = output.cached_tokens
+    total.finish, total.error = output.finish, output.error
