@@ -77,7 +77,8 @@ class Exchange:
         )
 
     async def send_event(self, event: object) -> None:
-        body = b"data: %b\n\n" % to_json(event)
+        # ASCII, since some clients also end a line at the U+0085 or U+2028 that a model may write.
+        body = b"data: %b\n\n" % to_json(event, ensure_ascii=True)
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def end_events(self) -> None:

@@ -12,6 +12,7 @@ from specdecode_control.failures import LoadError, Reason
 
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep idle connections, so that they close first.
 _CLOSE_SECONDS = 5
+_UNSENT_BYTES = 64 << 10
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
@@ -24,8 +25,16 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         raise LoadError(Reason.INVALID_SETTINGS, problem) from None
 
 
+def _notice_stalls(sock: socket.socket, seconds: float) -> None:
+    """Connections inherit these. Otherwise the kernel buffers megabytes, and waits for ever."""
+    for name, value in (("TCP_NOTSENT_LOWAT", _UNSENT_BYTES), ("TCP_USER_TIMEOUT", seconds * 1000)):
+        if option := getattr(socket, name, None):
+            with contextlib.suppress(OSError):  # Sandboxed kernels lack them.
+                sock.setsockopt(socket.IPPROTO_TCP, option, int(min(value, 2**31 - 1)))
+
+
 class Listener(uvicorn.Server):
-    def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, sock: socket.socket, stall_seconds: float) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -40,6 +49,7 @@ class Listener(uvicorn.Server):
                 timeout_graceful_shutdown=_CLOSE_SECONDS,
             )
         )
+        _notice_stalls(sock, stall_seconds)
         self._socket = sock
         host, port = sock.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -19,7 +19,8 @@ from specdecode_runtime.server.schema import (
     SamplingFields,
 )
 from specdecode_runtime.server.tokenizer import Tokenizer
-from specdecode_runtime.server.tool_use import ToolUse, template_messages, template_tools
+from specdecode_runtime.server.tool_prompt import chat_prompt
+from specdecode_runtime.server.tool_use import ToolUse
 
 _COMPLETION_DEFAULT_TOKENS = 16  # OpenAI's.
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
@@ -57,13 +58,7 @@ def plan_request(
     if isinstance(request, ChatRequest):
         tokenizer = _tokenizer_for("messages", model)
         tools = ToolUse.of(request, tokenizer)
-        prompts: list[str | list[int]] = [
-            tokenizer.render_chat(
-                template_messages(request.messages, tokenizer),
-                template_tools(request) if tools else None,
-                request.chat_template_kwargs,
-            )
-        ]
+        prompts: list[str | list[int]] = [chat_prompt(request, tokenizer, with_tools=bool(tools))]
     else:
         assert isinstance(request, CompletionRequest)
         prompts, echo = request.prompt, request.echo
@@ -74,6 +69,8 @@ def plan_request(
     fitted = [_fit(prompt, request, model, open_ended) for prompt in prompts]
     if request.return_hidden_states:
         _check_hidden_states(request, sum(max_tokens for _, max_tokens, _ in fitted))
+    if echo and request.alternatives is not None:
+        _check_prompt_logprobs(request, sum(len(ids) for ids, _, _ in fitted))
     common = Job(
         id=request_id,
         prompt=[],
@@ -131,6 +128,12 @@ def _check_hidden_states(request: GenerationRequest, tokens_per_n: int) -> None:
             f"could give {states} states, and the limit is {limits.MAX_HIDDEN_STATES}; "
             "lower max_tokens",
         )
+
+
+def _check_prompt_logprobs(request: GenerationRequest, tokens_per_n: int) -> None:
+    values = tokens_per_n * request.n * (1 + (request.alternatives or 0))
+    if values > (limit := limits.MAX_PROMPT_LOGPROBS):
+        raise invalid("logprobs", f"would give {values} for the prompts, and the limit is {limit}")
 
 
 def _tokenizer_for(param: str, model: Model) -> Tokenizer:

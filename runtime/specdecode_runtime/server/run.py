@@ -29,8 +29,9 @@ async def serve(settings: ServerSettings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
-    public = Listener(public_app(state), bind(settings.host, settings.port, "--port"))
-    admin = Listener(admin_app(state), _bind_admin(settings))
+    stall = settings.client_timeout
+    public = Listener(public_app(state), bind(settings.host, settings.port, "--port"), stall)
+    admin = Listener(admin_app(state), _bind_admin(settings), stall)
     listening = asyncio.gather(public.listen(), admin.listen())
     urls = {"url": public.url, "admin_url": admin.url}
     _log.info("loading %s", settings.model.source, extra=urls)

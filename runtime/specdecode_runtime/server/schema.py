@@ -140,6 +140,10 @@ class Function(_Fields):
     parameters: dict[str, Any] = {}
     strict: bool = False
 
+    @property
+    def parameters_schema(self) -> dict[str, Any]:
+        return self.parameters or {"type": "object", "properties": {}}
+
 
 class Tool(_Fields):
     type: Literal["function"] = "function"

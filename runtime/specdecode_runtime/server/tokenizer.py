@@ -11,10 +11,12 @@ from specdecode_runtime.checkpoint.source import read_json
 from specdecode_runtime.server.errors import invalid
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROBE = "probe_text"
+_HELLO = {"role": "user", "content": "Hello"}
 _PROBE_TOOL = {
     "type": "function",
     "function": {
-        "name": "probe_tool",
+        "name": _PROBE,
         "description": "",
         "parameters": {"type": "object", "properties": {}},
     },
@@ -25,7 +27,7 @@ class Tokenizer:
     def __init__(self, folder: Path, eos_token_ids: Sequence[int]) -> None:
         # Importing transformers takes seconds, which pass here while the weights load.
         from llguidance.hf import from_tokenizer
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, TokenizersBackend
 
         try:
             if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
@@ -33,6 +35,8 @@ class Tokenizer:
             self._hf: Any = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True
             )
+            if not isinstance(self._hf, TokenizersBackend):
+                raise TypeError(f"{type(self._hf).__name__} is not supported")
             eos = [token for token in eos_token_ids if token < len(self._hf)]
             self.guidance = from_tokenizer(self._hf, eos_token=eos or None)
             """The vocabulary as llguidance sees it."""
@@ -58,7 +62,8 @@ class Tokenizer:
         templates = self._hf.chat_template or ""
         self.template = "".join(templates.values()) if isinstance(templates, dict) else templates
         """The source of the chat templates. Empty for a base model."""
-        self.shows_tools = self._template_shows_tools()
+        self.shows_tools = self._shows_probe([_HELLO], [_PROBE_TOOL])
+        self.shows_system = self._shows_probe([{"role": "system", "content": _PROBE}, _HELLO], None)
         self._template_words = frozenset(re.findall(r"\w+", self.template))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -106,9 +111,10 @@ class Tokenizer:
                 raise invalid(param, "the model's chat template has no such variable")
         return {name: value for name, value in variables.items() if name in self._template_words}
 
-    def _template_shows_tools(self) -> bool:
+    def _shows_probe(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None
+    ) -> bool:
         try:
-            text = self._render([{"role": "user", "content": "Hello"}], [_PROBE_TOOL], {})
-        except Exception:  # No template, or one that refuses tools.
+            return _PROBE in self._render(messages, tools, {})
+        except Exception:  # No template, or one that refuses these.
             return False
-        return "probe_tool" in text

@@ -1,4 +1,4 @@
-"""What `tools` and `tool_choice` ask for: a view for the template, and a grammar when forced."""
+"""What `tools` and `tool_choice` ask for, and the grammar that enforces it."""
 
 import json
 from dataclasses import dataclass
@@ -6,11 +6,9 @@ from typing import Any, Self
 
 from specdecode_runtime.server.errors import invalid
 from specdecode_runtime.server.grammar import json_rule
-from specdecode_runtime.server.schema import ChatRequest, Function, Message
+from specdecode_runtime.server.schema import ChatRequest, Function
 from specdecode_runtime.server.tokenizer import Tokenizer
-from specdecode_runtime.server.tool_formats import LLAMA, ToolFormat, format_of
-
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+from specdecode_runtime.server.tool_formats import HERMES, LLAMA, ToolFormat, format_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +28,6 @@ class ToolUse:
             raise invalid("tool_choice", "needs tools")
         if choice == "none" or not request.tools:
             return None
-        if not tokenizer.shows_tools:
-            raise invalid("tools", "this model's chat template cannot show tools")
         functions = {tool.function.name: tool.function for tool in request.tools}
         if len(functions) < len(request.tools):
             raise invalid("tools", "two functions have the same name")
@@ -39,7 +35,8 @@ class ToolUse:
             if choice.name not in functions:
                 raise invalid("tool_choice", f"tools has no function named {choice.name}")
             functions = {choice.name: functions[choice.name]}
-        known = format_of(tokenizer.template)
+        # tool_prompt.py teaches Hermes's format to a model whose template knows no tools.
+        known = format_of(tokenizer.template) if tokenizer.shows_tools else HERMES
         if not known and not forced:
             raise invalid(
                 "tool_choice",
@@ -88,49 +85,10 @@ class ToolUse:
     def _arguments_schema(self, function: Function) -> dict[str, Any]:
         if not (self.forced or function.strict):
             return {"type": "object"}
-        schema = function.parameters or _NO_PARAMETERS
+        schema = function.parameters_schema
         # A function takes only the parameters that it lists, unless it says otherwise.
         closed = {"additionalProperties": False} if "properties" in schema else {}
         return {"type": "object"} | closed | schema
-
-
-def template_tools(request: ChatRequest) -> list[dict[str, Any]]:
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": tool.function.name,
-                "description": tool.function.description,
-                "parameters": tool.function.parameters or _NO_PARAMETERS,
-            },
-        }
-        for tool in request.tools
-    ]
-
-
-def template_messages(messages: list[Message], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    known = format_of(tokenizer.template)
-    id_length = known.id_length if known else None
-
-    def call_id(given: str) -> str:
-        return given[-id_length:].rjust(id_length, "0") if id_length else given
-
-    shown = []
-    for index, message in enumerate(messages):
-        fields = message.model_dump(exclude_none=True)
-        if message.role == "developer":
-            fields["role"] = "system"
-        if message.tool_call_id:
-            fields["tool_call_id"] = call_id(message.tool_call_id)
-        if not message.tool_calls:
-            del fields["tool_calls"]  # Templates test for the key.
-        elif "tool_calls" not in tokenizer.template:
-            problem = "this model's chat template cannot show tool calls"
-            raise invalid(f"messages[{index}].tool_calls", problem)
-        for call in fields.get("tool_calls", ()):
-            call["id"] = call_id(call["id"])
-        shown.append(fields)
-    return shown
 
 
 def _lark_literal(text: str, tokenizer: Tokenizer) -> str:
