@@ -1,5 +1,6 @@
 """JSON for the documents of this package, with camelCase keys."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,9 +15,7 @@ PUBLIC_KEY_FILE = "admin.pub"
 _D = TypeVar("_D", bound=Document)
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[type[Document]], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def encode(document: Document) -> str:

@@ -75,7 +75,7 @@ class Weights:
         if unread := sorted(name for name in self._unread if not name.endswith(spare_suffixes)):
             raise LoadError(
                 Reason.MODEL_UNSUPPORTED,
-                f"{self._folder} holds tensors that its config has no place for, such as {unread[0]}",
+                f"{self._folder} holds {unread[0]}, which its config has no place for",
             )
 
     def _list(self, path: Path) -> None:

@@ -35,7 +35,7 @@ _STATS_INTERVAL_SECONDS = 0.1
 
 
 class _Loop:
-    """Other threads only post to the inbox, so the engine changes between steps and on one thread."""
+    """Other threads only post to the inbox, so the engine changes between steps, on one thread."""
 
     def __init__(self, engine: Engine, connection: socket.socket) -> None:
         self._engine = engine

@@ -63,8 +63,8 @@ def load_target(config: EngineConfig) -> Target:
     if slots < (config.context_length or 2):
         raise LoadError(
             Reason.INVALID_SETTINGS,
-            f"the KV cache holds {slots} tokens in pages of {pool.page_size}, too few for a context "
-            f"length of {context}; give it more memory or tokens, or shorten the context",
+            f"the KV cache holds {slots} tokens in pages of {pool.page_size}, too few for a "
+            f"context length of {context}; give it more memory or tokens, or shorten the context",
         )
     if slots < context:
         _log.warning("the KV cache limits the context length to %d of %d tokens", slots, context)

@@ -1,7 +1,7 @@
 """Structured output: llguidance masks that follow the draft tree."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,7 +45,7 @@ class Grammar:
         from llguidance import LLMatcher
 
         self.end_tokens = frozenset(tokenizer.eos_tokens)
-        self._new_matcher = lambda: LLMatcher(tokenizer, source, log_level=0)
+        self._new_matcher = partial(LLMatcher, tokenizer, source, log_level=0)
         self._matcher = self._new_matcher()
         self._committed: list[int] = []
         self._masks: list[bytes] = []

@@ -12,7 +12,7 @@ class Drafter(Protocol):
     """Owns its state. It may first meet a request at any point, and must then catch up."""
 
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
-        """One tree for each item, within its depth and room. Not called while drafting is paused."""
+        """One tree for each item, within its depth and room. Not called during a pause."""
 
     def observe(self, plan: Sequence[Work]) -> None:
         """Follows every step, once its tokens are committed."""
