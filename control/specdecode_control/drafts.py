@@ -1,8 +1,10 @@
 """Which drafter an engine runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
-from typing import Literal
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any, Literal
 
 from specdecode_control._document import Document, require_range
 
@@ -17,6 +19,8 @@ class Algorithm(StrEnum):
     NONE = "NONE"
     NGRAM = "NGRAM"
     STANDALONE = "STANDALONE"
+    EAGLE = "EAGLE"
+    EAGLE3 = "EAGLE3"
 
     @property
     def needs_model(self) -> bool:
@@ -25,6 +29,8 @@ class Algorithm(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class NgramSettings(Document):
+    enabled: bool = True
+    """Whether n-gram guesses join a draft model's tree."""
     min_match_window: int = 1
     max_match_window: int = 12
     min_breadth: int = 1
@@ -45,6 +51,8 @@ class NgramSettings(Document):
         require_range("minBreadth", self.min_breadth, 1, self.max_breadth)
         require_range("branchLength", self.branch_length, 1, MAX_BRANCH_LENGTH)
         require_range("capacity", self.capacity, MIN_NGRAM_CAPACITY, MAX_NGRAM_CAPACITY)
+        if not self.enabled and len(_changes(self, NgramSettings())) > 1:
+            raise ValueError("n-gram settings have no effect while n-gram drafting is disabled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,20 +62,45 @@ class Draft(Document):
     """The draft model: a hub name, `hf://org/name[@revision]`, a folder or `file:///folder`."""
     quantization: Literal["auto", "none", "int8"] = "auto"
     """`auto` is int8 on a CPU and none on a GPU."""
+    multi_layer: bool = False
+    """EAGLE with one draft layer for each step."""
+    token_map: str | None = None
+    """A file of the token ids that the draft's head is cut down to."""
     ngram: NgramSettings = NgramSettings()
 
     def __post_init__(self) -> None:
         if self.algorithm.needs_model and not self.source:
             raise ValueError(f"{self.algorithm} needs a draft model, and none was given")
-        if not self.algorithm.needs_model and (self.source or self.quantization != "auto"):
+        if not self.algorithm.needs_model and (
+            self.source or self.token_map or self.quantization != "auto"
+        ):
             raise ValueError(f"{self.algorithm} uses no draft model; did you mean STANDALONE?")
-        if self.algorithm is not Algorithm.NGRAM and self.ngram != NgramSettings():
-            raise ValueError(f"n-gram settings have no effect on {self.algorithm}")
+        if self.multi_layer and self.algorithm is not Algorithm.EAGLE:
+            raise ValueError(f"a multi-layer draft needs the algorithm EAGLE, not {self.algorithm}")
+        if self.algorithm is Algorithm.NGRAM and not self.ngram.enabled:
+            raise ValueError("NGRAM cannot run with n-gram drafting disabled; did you mean NONE?")
+        if self.algorithm is Algorithm.NONE and self.ngram != NgramSettings():
+            raise ValueError("n-gram settings have no effect on NONE")
 
-    @property
+    @cached_property
     def name(self) -> str:
-        """The key of this draft in `Stats.acceptance`."""
-        return f"{self.algorithm}:{self.source}" if self.source else self.algorithm.value
+        """The key of this draft in `Stats`. Settings other than the defaults add a digest."""
+        name = f"{self.algorithm}:{self.source}" if self.source else self.algorithm.value
+        if changed := _changes(self, Draft(algorithm=self.algorithm, source=self.source)):
+            return f"{name}#{blake2b(repr(changed).encode(), digest_size=4).hexdigest()}"
+        return name
+
+
+def _changes(settings: Any, defaults: Any) -> dict[str, Any]:
+    """Leaves the defaults out, so that a field added later renames nothing."""
+    pairs = (
+        (f.name, getattr(settings, f.name), getattr(defaults, f.name)) for f in fields(settings)
+    )
+    return {
+        name: _changes(value, default) if is_dataclass(value) else value
+        for name, value, default in pairs
+        if value != default
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +109,16 @@ class Drafts(Document):
 
     version: Literal[1] = 1
     stable: Draft
+    candidate: Draft | None = None
+    """Is loaded beside the stable draft. The engine alternates between the two."""
+
+    def __post_init__(self) -> None:
+        if self.candidate == self.stable:
+            raise ValueError("the candidate is the same as the stable draft")
+
+    @property
+    def all(self) -> tuple[Draft, ...]:
+        return (self.stable, self.candidate) if self.candidate else (self.stable,)
 
 
 NO_DRAFTS = Drafts(stable=Draft(algorithm=Algorithm.NONE))

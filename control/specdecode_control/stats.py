@@ -42,6 +42,7 @@ class StepCost(Report):
     prefill: bool
     """Whether these steps also read prompts."""
     count: int = 0
+    committed_tokens: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
 

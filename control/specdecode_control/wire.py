@@ -1,7 +1,5 @@
 """JSON for the documents of this package, with camelCase keys."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -15,7 +13,13 @@ PUBLIC_KEY_FILE = "admin.pub"
 _D = TypeVar("_D", bound=Document)
 
 
-_adapter: Callable[[type[Document]], TypeAdapter[Any]] = cache(TypeAdapter)
+_adapters: dict[type[Document], TypeAdapter[Any]] = {}
+
+
+def _adapter(kind: type[Document]) -> TypeAdapter[Any]:
+    if kind not in _adapters:
+        _adapters[kind] = TypeAdapter(kind)
+    return _adapters[kind]
 
 
 def encode(document: Document) -> str:

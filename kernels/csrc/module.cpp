@@ -59,7 +59,7 @@ void bind_arguments(nb::module_& m) {
   nb::class_<Attention>(m, "Attention").def(
       "__init__",
       [](Attention* self, int64_t heads, int64_t kv_heads, int64_t head_dim, Address rotation) {
-        *self = {heads, kv_heads, head_dim, 0, floats(rotation), {}, {}};
+        *self = {heads, kv_heads, head_dim, 0, 0, floats(rotation), {}, {}};
       });
 
   // Checked once a batch, so that the layers need not.
@@ -105,10 +105,11 @@ void bind_ops(nb::module_& m) {
              ops.rms_norm(floats(x), rows, width, {floats(norm), epsilon}, floats(out));
            })
       .def("attention",
-           [](const Ops& ops, Address qkv, Attention attention, int64_t window, Address query_norm,
-              Address key_norm, float epsilon, const Layout& layout, Address cache, Format format,
-              int64_t slots, Address out) {
+           [](const Ops& ops, Address qkv, Attention attention, int64_t window, int64_t first,
+              Address query_norm, Address key_norm, float epsilon, const Layout& layout,
+              Address cache, Format format, int64_t slots, Address out) {
              attention.window = window;
+             attention.first = first;
              attention.query_norm = {floats(query_norm), epsilon};
              attention.key_norm = {floats(key_norm), epsilon};
              const Cache pages{floats(cache), format, slots};
@@ -116,15 +117,15 @@ void bind_ops(nb::module_& m) {
              ops.attend(floats(qkv), attention, layout, pages, floats(out));
            })
       .def("choose",
-           [](const Ops& ops, Address logits, int64_t rows, int64_t vocab,
+           [](const Ops& ops, Address logits, int64_t rows, int64_t vocab, Address ids,
               Address cutoffs, Address keys, int64_t count, float sharpness, Address tokens,
               Address probabilities) {
              const float* real = floats(cutoffs);
              const int64_t* whole = integers(keys);
              const Draws draws{real, real + rows, real + 2 * rows,
                                whole, whole + rows, whole + 2 * rows};
-             ops.choose(floats(logits), rows, vocab, draws, count, sharpness,
-                        integers(tokens), floats(probabilities));
+             ops.choose(floats(logits), rows, vocab, reinterpret_cast<const int32_t*>(ids), draws,
+                        count, sharpness, integers(tokens), floats(probabilities));
            });
 }
 

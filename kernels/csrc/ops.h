@@ -32,6 +32,7 @@ struct Layout {
 struct Attention {
   int64_t heads, kv_heads, head_dim;
   int64_t window;         // 0 for none
+  int64_t first;          // the first position that later ones see
   const float* rotation;  // [position][cosines, then sines]
   Norm query_norm, key_norm;
 };
@@ -57,8 +58,9 @@ struct Ops {
   void (*rms_norm)(const float* x, int64_t rows, int64_t width, Norm, float* out);
   void (*rotate_and_store)(float* qkv, const Attention&, const Layout&, const Cache&);
   void (*attend)(const float* qkv, const Attention&, const Layout&, const Cache&, float* out);
-  void (*choose)(const float* logits, int64_t rows, int64_t vocab, const Draws&,
-                 int64_t count, float sharpness, int64_t* tokens, float* probabilities);
+  void (*choose)(const float* logits, int64_t rows, int64_t vocab, const int32_t* ids,
+                 const Draws&, int64_t count, float sharpness, int64_t* tokens,
+                 float* probabilities);
 };
 
 namespace portable { extern const Ops ops; }

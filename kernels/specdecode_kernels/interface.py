@@ -33,6 +33,8 @@ class AttentionLayer:
     window: int = 0
     """How many positions a query sees, counting its own. Zero is all of them."""
     query_and_key_norms: tuple[Norm, Norm] | None = None
+    first: int = 0
+    """Earlier positions are seen only by themselves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,10 +109,16 @@ class Kernels(Protocol):
         """Called once a batch. `cache` is [layers, 2, kv heads, slots, dim]."""
 
     def choose(
-        self, logits: Tensor, draws: Draws, count: int = 1, sharpness: float = 1.0
+        self,
+        logits: Tensor,
+        draws: Draws,
+        count: int = 1,
+        sharpness: float = 1.0,
+        ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The `count` best tokens of each row by logit + temperature * noise, among those that the
         cut-offs keep, and their shares of softmax(sharpness * that score).
 
         The first is a sample. A place with no token left holds -1, as does all of a row with a NaN.
+        A head with a cut-down vocabulary passes each column's token in `ids`, as int32.
         """

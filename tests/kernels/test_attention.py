@@ -33,7 +33,7 @@ def test_a_mixed_batch_matches_the_reference(native, reference, dtype, shape, wi
     ]
     heads, cache, qkv = set_up(*shape, dtype, sum(len(span.tokens) for span in spans))
     norms = (Norm(torch.randn(heads.dim), 1e-6), Norm(torch.randn(heads.dim), 1e-6))
-    layer = AttentionLayer(1, window, norms if window else None)
+    layer = AttentionLayer(1, window, norms if window else None, first=2)
     expected_cache = cache.clone()
     expected = attend(reference, heads, expected_cache, spans, qkv, layer)
     # A key on the edge of rounding may be stored one step apart.

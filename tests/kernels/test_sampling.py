@@ -84,6 +84,14 @@ def test_a_row_that_is_not_finite_gives_no_token_and_spares_the_others(kernels, 
     assert tokens.flatten().tolist() == [-1, logits[1].argmax()]
 
 
+def test_a_cut_down_vocabulary_meets_the_noise_of_the_whole_one(kernels):
+    ids = torch.randperm(500)[:77]
+    logits = torch.full((9, 500), -math.inf).index_copy_(1, ids, torch.randn(9, 77))
+    draws = build_draws([(Sampling(temperature=2.0), at) for at in range(9)], kernels.device)
+    cut, _ = kernels.choose(logits[:, ids].contiguous(), draws, 4, ids=ids.int())
+    assert torch.equal(cut, kernels.choose(logits, draws, 4)[0])
+
+
 def test_a_greedy_tie_goes_to_the_lowest_id(kernels):
     logits = torch.zeros(70)
     logits[[9, 17, 65]] = 1

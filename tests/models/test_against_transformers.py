@@ -27,7 +27,7 @@ def our_logits(folder, tokens, **config):
     target = start(folder, **config).target
     span = Span(tokens, 0, range(target.pool.total))
     batch = build_batch([span], target.pool.page_size, target.model.kernels.device)
-    return target.model.logits(target.model.forward(batch, target.cache))
+    return target.model.logits(target.model.forward(batch, target.cache).last)
 
 
 def their_logits(folder, tokens):

@@ -3,12 +3,11 @@
 import itertools
 import random
 
-from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.drafts import Algorithm, Draft, Drafts, NgramSettings
 from specdecode_control.policy import Band, Policy
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
 from specdecode_runtime.engine.messages import Job, Output
-from specdecode_runtime.speculative.loading import load_drafter
 from tiny_models import EOS, VOCAB_SIZE
 
 NGRAM = Draft(algorithm=Algorithm.NGRAM)
@@ -18,8 +17,9 @@ TREE = Band(steps=4, top_k=3, draft_tokens=10)
 _ids = itertools.count()
 
 
-def standalone(folder, **settings):
-    return Draft(algorithm=Algorithm.STANDALONE, source=str(folder), **settings)
+def model_draft(algorithm, folder, *, merged=False, **settings):
+    settings = {"ngram": NgramSettings(enabled=merged), "quantization": "none"} | settings
+    return Draft(algorithm=Algorithm(algorithm), source=str(folder), **settings)
 
 
 def start(folder, draft=None, band=TREE, **config):
@@ -30,8 +30,8 @@ def start(folder, draft=None, band=TREE, **config):
     return engine
 
 
-def use(engine, draft, band=TREE):
-    engine.speculator.install(Drafts(stable=draft), load_drafter(draft, engine.target))
+def use(engine, draft, band=TREE, candidate=None):
+    engine.use(Drafts(stable=draft, candidate=candidate))
     set_band(engine, band)
 
 

@@ -150,7 +150,7 @@ inline void attend(const float* qkv, const Attention& a, const Layout& layout, c
         if (token == 0) sequence = 0;
         while (token >= layout.query_offsets[sequence + 1]) ++sequence;
         const int64_t count = list_slots(layout, sequence, token, slots);
-        const int64_t skipped = a.window ? greater<int64_t>(count - a.window, 0) : 0;
+        const int64_t skipped = greater(lesser(a.first, count - 1), a.window ? count - a.window : 0);
         const T* keys = static_cast<const T*>(cache.data) + head / group * cache.slots * dim;
         attend_head(qkv + token * qkv_width(a) + head * dim, keys,
                     keys + a.kv_heads * cache.slots * dim, dim, slots + skipped, count - skipped,

@@ -42,8 +42,9 @@ float find_cutoff(const float* logits, int64_t size, float peak, float needed, c
 }
 
 // Turns logits into logit + temperature * noise, or -inf for tokens that a cut-off removes.
-inline void perturb(float* logits, int64_t size, float peak, const Draws& draws, int64_t row,
-                    float* masses) {
+inline void perturb(float* logits, int64_t vocab, const int32_t* ids, float peak,
+                    const Draws& draws, int64_t row, float* masses) {
+  const int64_t size = ceil_div(vocab, kLanes) * kLanes;
   const float temperature = draws.temperature[row];
   float cutoff = -kInfinity;
   if (const int64_t k = draws.top_k[row]; k > 0 && k < size) {
@@ -68,8 +69,10 @@ inline void perturb(float* logits, int64_t size, float peak, const Draws& draws,
   const uint32_t first_key = mix(uint32_t(stream) + uint32_t(draws.position[row]) * 0x9e3779b9u);
   const uint32_t second_key = mix(uint32_t(stream >> 32) ^ first_key);
   for (int64_t i = 0; i < size; i += kLanes) {
-    const Words ids = Words(lane_numbers() + int32_t(i));
-    const Vec noise = gumbel(mix(mix(ids ^ first_key) + second_key));
+    Words tokens = Words(lane_numbers() + int32_t(i));
+    if (ids && i + kLanes <= vocab) tokens = read<Words>(ids + i);
+    else if (ids) for (int lane = 0; i + lane < vocab; ++lane) tokens[lane] = ids[i + lane];
+    const Vec noise = gumbel(mix(mix(tokens ^ first_key) + second_key));
     const Vec logit = load(logits + i);
     store(logits + i, logit >= cutoff ? logit + temperature * noise : splat(-kInfinity));
   }
@@ -92,7 +95,7 @@ INLINE int64_t find_best(const float* scores, int64_t size) {
   return first;
 }
 
-inline void choose(const float* logits, int64_t rows, int64_t vocab,
+inline void choose(const float* logits, int64_t rows, int64_t vocab, const int32_t* ids,
                    const Draws& draws, int64_t count, float sharpness, int64_t* all_tokens,
                    float* all_probabilities) {
   const int64_t size = ceil_div(vocab, kLanes) * kLanes;
@@ -111,14 +114,14 @@ inline void choose(const float* logits, int64_t rows, int64_t vocab,
       }
       const float peak = max_lane(peaks);
       if (peak == kInfinity || peak == -kInfinity) continue;
-      if (draws.temperature[row] > 0) perturb(scores, size, peak, draws, row, scores + size);
+      if (draws.temperature[row] > 0) perturb(scores, vocab, ids, peak, draws, row, scores + size);
 
       int64_t token = find_best(scores, size);
       const float top = scores[token];
       Vec totals{};
       for (int64_t i = 0; i < size; i += kLanes) totals += exp((load(scores + i) - top) * sharpness);
       for (int64_t rank = 0; rank < count && scores[token] > -kInfinity; ++rank) {
-        tokens[rank] = token;
+        tokens[rank] = ids ? ids[token] : token;
         probabilities[rank] = __builtin_expf((scores[token] - top) * sharpness) / sum_lanes(totals);
         scores[token] = -kInfinity;
         if (rank + 1 < count) token = find_best(scores, size);

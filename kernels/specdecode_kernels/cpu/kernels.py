@@ -131,6 +131,7 @@ class _Attend:
             _address(qkv, self._qkv_shape),
             self._attention,
             layer.window,
+            layer.first,
             query_norm,
             key_norm,
             epsilon,
@@ -174,7 +175,12 @@ class CpuKernels:
         return _Attend(self._ops, heads, layout, cache)
 
     def choose(
-        self, logits: Tensor, draws: Draws, count: int = 1, sharpness: float = 1.0
+        self,
+        logits: Tensor,
+        draws: Draws,
+        count: int = 1,
+        sharpness: float = 1.0,
+        ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, vocab = logits.shape
         tokens, shares = torch.empty(rows, count, dtype=torch.int64), torch.empty(rows, count)
@@ -182,6 +188,7 @@ class CpuKernels:
             _address(logits, (rows, vocab)),
             rows,
             vocab,
+            0 if ids is None else _address(ids, (vocab,), torch.int32),
             _address(draws.cutoffs, (3, rows)),
             _address(draws.keys, (3, rows), torch.int64),
             count,

@@ -89,7 +89,7 @@ def _attend(
         rotation = heads.rotation[layout.positions[token]]
         keys[:, layout.slots[token]] = _rotated(k, rotation).to(cache.dtype)
         values[:, layout.slots[token]] = v.to(cache.dtype)
-        seen = slots[-layer.window :]
+        seen = slots[min(layer.first, len(slots) - 1) :][-layer.window :]
         groups = _rotated(q, rotation).view(heads.kv, -1, heads.dim)
         scores = groups @ keys[:, seen].float().mT * heads.dim**-0.5
         out[token] = (scores.softmax(-1) @ values[:, seen].float()).flatten()
@@ -114,12 +114,18 @@ class ReferenceKernels:
         return partial(_attend, heads, layout, _visible_slots(layout), cache)
 
     def choose(
-        self, logits: Tensor, draws: Draws, count: int = 1, sharpness: float = 1.0
+        self,
+        logits: Tensor,
+        draws: Draws,
+        count: int = 1,
+        sharpness: float = 1.0,
+        ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         tokens = torch.full((len(logits), count), -1, device=self.device)
         shares = torch.zeros(len(logits), count, device=self.device)
+        ids = torch.arange(logits.shape[1], device=self.device) if ids is None else ids.long()
         settings = zip(draws.cutoffs.T.tolist(), draws.keys.T.tolist(), strict=True)
         for row, (cutoffs, keys) in enumerate(settings):
-            best, share = choose_in_row(logits[row].clone(), cutoffs, keys, count, sharpness)
+            best, share = choose_in_row(logits[row].clone(), ids, cutoffs, keys, count, sharpness)
             tokens[row, : len(best)], shares[row, : len(best)] = best, share
         return tokens, shares

@@ -42,16 +42,16 @@ def _cutoff(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p:
 
 
 def choose_in_row(
-    logits: Tensor, cutoffs: list[float], keys: list[int], count: int, sharpness: float
+    logits: Tensor, ids: Tensor, cutoffs: list[float], keys: list[int], count: int, sharpness: float
 ) -> tuple[Tensor, Tensor]:
     (temperature, top_p, min_p), (top_k, stream, position) = cutoffs, keys
     if not logits.max().isfinite():
         return logits[:0].long(), logits[:0]
     scores = logits
     if temperature > 0:
-        noise = gumbel_noise(stream, position, torch.arange(len(logits), device=logits.device))
+        noise = gumbel_noise(stream, position, ids)
         kept = logits >= _cutoff(logits, temperature, top_k, top_p, min_p)
         scores = torch.where(kept, logits + temperature * noise, -math.inf)
     best = scores.argsort(descending=True, stable=True)[:count]
     best = best[scores[best] > -math.inf]
-    return best, (scores * sharpness).softmax(0)[best]
+    return ids[best], (scores * sharpness).softmax(0)[best]

@@ -2,6 +2,9 @@
 
 import json
 import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,8 @@ _log = logging.getLogger(__name__)
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHTS_FILE = "model.safetensors"
-# No code and no pickles: a checkpoint is only ever read as data.
+PICKLE_FILE = "pytorch_model.bin"
+# No code: a checkpoint is only ever read as data.
 _SMALL_FILES = [
     CONFIG_FILE,
     INDEX_FILE,
@@ -32,17 +36,30 @@ _SMALL_FILES = [
 ]
 
 
-def resolve(source: str) -> Path:
-    """Takes a folder, `file:///folder`, a hub name or `hf://org/name[@revision]`."""
-    path = Path(source.removeprefix("file://")).expanduser()
-    is_path = source.startswith(("file://", "/", ".", "~"))
-    if is_path or (not source.startswith("hf://") and path.exists()):
+def resolve(source: str, *, pickles: bool = False) -> Path:
+    """Takes a folder, `file:///folder`, a hub name or `hf://org/name[@revision]`.
+
+    With `pickles`, a repository without safetensors supplies its .bin file.
+    """
+    if path := _as_path(source):
         if not (path / CONFIG_FILE).is_file():
             why = f"holds no {CONFIG_FILE}" if path.is_dir() else "is not a folder that exists"
             raise LoadError(Reason.MODEL_NOT_FOUND, f"the model {source} was not found: it {why}")
         return path.resolve()
     name, _, revision = source.removeprefix("hf://").partition("@")
-    return _from_hub(name, revision or None)
+    return _from_hub(name, revision or None, partial(_fetch_model, pickles=pickles))
+
+
+def resolve_file(source: str) -> Path:
+    """Takes a path, `file:///path` or `[hf://]org/name[@revision]/path`."""
+    parts = source.removeprefix("hf://").split("/", 2)
+    path = _as_path(source)
+    if path and path.is_file():
+        return path
+    if path or len(parts) < 3:
+        raise LoadError(Reason.MODEL_NOT_FOUND, f"the file {source} was not found")
+    name, _, revision = "/".join(parts[:2]).partition("@")
+    return _from_hub(name, revision or None, partial(_fetch_file, parts[2]))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -55,18 +72,26 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, *, pickles: bool = False) -> list[str]:
     if not (folder / INDEX_FILE).is_file():
-        return [WEIGHTS_FILE]
+        return [PICKLE_FILE if pickles and not (folder / WEIGHTS_FILE).is_file() else WEIGHTS_FILE]
     shards = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise LoadError(Reason.MODEL_UNREADABLE, f"{folder / INDEX_FILE} has no weight_map")
     return sorted({str(shard) for shard in shards.values()})
 
 
-def _from_hub(name: str, revision: str | None) -> Path:
+def _as_path(source: str) -> Path | None:
+    path = Path(source.removeprefix("file://")).expanduser()
+    is_path = source.startswith(("file://", "/", ".", "~"))
+    return path if is_path or (not source.startswith("hf://") and path.exists()) else None
+
+
+def _from_hub(
+    name: str, revision: str | None, fetch: Callable[[str, str | None, bool], Path]
+) -> Path:
     try:
-        return _download(name, revision)
+        return fetch(name, revision, False)
     except errors.HFValidationError:
         why = "it is neither a folder nor a name like org/model"
     except errors.GatedRepoError:
@@ -77,24 +102,28 @@ def _from_hub(name: str, revision: str | None) -> Path:
         why = "it does not exist on the hub, or it is private and needs HF_TOKEN"
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         detail = "offline mode is on" if constants.HF_HUB_OFFLINE else str(error).partition("\n")[0]
-        if cached := _cached(name, revision):
+        with suppress(errors.LocalEntryNotFoundError):
+            cached = fetch(name, revision, True)
             _log.warning("using the cached copy of %s, since the download failed: %s", name, detail)
             return cached
         why = f"it is not in the model cache, and the hub did not supply it ({detail})"
     raise LoadError(Reason.MODEL_NOT_FOUND, f"the model {name} was not found: {why}")
 
 
-def _download(name: str, revision: str | None) -> Path:
-    hf_hub_download(name, CONFIG_FILE, revision=revision)  # Its errors are the most exact.
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+def _fetch_file(file: str, name: str, revision: str | None, cached_only: bool) -> Path:
+    return Path(hf_hub_download(name, file, revision=revision, local_files_only=cached_only))
+
+
+def _fetch_model(name: str, revision: str | None, cached_only: bool, *, pickles: bool) -> Path:
+    folder = _fetch_file(CONFIG_FILE, name, revision, cached_only).parent  # The most exact errors.
+    if cached_only:
+        for file in weight_files(folder, pickles=pickles):
+            _fetch_file(file, name, revision, cached_only)
+        return folder
+    download = partial(snapshot_download, name, revision=revision)
+    download(allow_patterns=_SMALL_FILES)
     # Only the files that the index names: some repositories hold the weights twice.
-    return Path(snapshot_download(name, revision=revision, allow_patterns=weight_files(folder)))
-
-
-def _cached(name: str, revision: str | None) -> Path | None:
-    try:
-        config = hf_hub_download(name, CONFIG_FILE, revision=revision, local_files_only=True)
-    except errors.LocalEntryNotFoundError:
-        return None
-    folder = Path(config).parent
-    return folder if all((folder / file).is_file() for file in weight_files(folder)) else None
+    download(allow_patterns=weight_files(folder))
+    if pickles and PICKLE_FILE in weight_files(folder, pickles=True):
+        download(allow_patterns=PICKLE_FILE)
+    return folder

@@ -1,9 +1,10 @@
 """Reads a checkpoint's tensors one at a time, so that only the packed copy stays in memory."""
 
 import math
+import zipfile
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,20 +12,33 @@ from torch import Tensor
 from tqdm import tqdm
 
 from specdecode_control.failures import LoadError, Reason
-from specdecode_runtime.checkpoint.source import weight_files
+from specdecode_runtime.checkpoint.source import PICKLE_FILE, weight_files
 
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def read_pickle(path: Path) -> Any:
+    """Builds tensors and plain containers only, so the file can run no code."""
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise LoadError(
+            Reason.MODEL_UNREADABLE,
+            f"cannot read {path} as plain tensors: it is damaged, or it holds code "
+            f"({type(error).__name__})",
+        ) from error
 
 
 class Weights:
     """Shows a progress bar on a terminal while it is open."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, pickles: bool = False) -> None:
         self._folder = folder
+        self._unpickled: dict[str, Tensor] = {}
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for file in weight_files(folder):
-            self._list(folder / file)
+        for file in weight_files(folder, pickles=pickles):
+            self._list(folder / file, pickles)
         self._unread = set(self.shapes)
 
     def __enter__(self) -> Self:
@@ -54,9 +68,11 @@ class Weights:
                 f"{name} in {self._folder} has shape {list(self.shapes[name])}, "
                 f"but the config calls for {list(shape)}",
             )
-        # Opened afresh, so that the mapping goes with the tensor.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        if name in self._unpickled:
+            tensor = self._unpickled[name]
+        else:  # Opened afresh, so that the mapping goes with the tensor.
+            with safe_open(self._files[name], "pt") as file:
+                tensor = file.get_tensor(name)
         self._unread.discard(name)
         self._progress.update(tensor.numel())
         return tensor
@@ -70,20 +86,25 @@ class Weights:
             )
         return tensor
 
-    def require_all_read(self, *spare_suffixes: str) -> None:
+    def require_all_read(self, *spare_suffixes: str, under: str = "") -> None:
         """A tensor that nothing asked for means a model that we would compute wrongly."""
-        if unread := sorted(name for name in self._unread if not name.endswith(spare_suffixes)):
+        ours = (name for name in self._unread if name.startswith(under))
+        if unread := sorted(name for name in ours if not name.endswith(spare_suffixes)):
             raise LoadError(
                 Reason.MODEL_UNSUPPORTED,
                 f"{self._folder} holds {unread[0]}, which its config has no place for",
             )
 
-    def _list(self, path: Path) -> None:
+    def _list(self, path: Path, pickles: bool) -> None:
         if not path.is_file():
             raise LoadError(
                 Reason.MODEL_UNREADABLE,
-                f"{path} is missing; a model's weights must be safetensors files",
+                f"{self._folder} has no {path.name}; weights must be safetensors files, "
+                f"except that a draft may be one {PICKLE_FILE}",
             )
+        if path.name == PICKLE_FILE and pickles:
+            self._list_pickle(path)
+            return
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -91,3 +112,10 @@ class Weights:
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
         except (OSError, SafetensorError) as error:
             raise LoadError(Reason.MODEL_UNREADABLE, f"cannot read {path}: {error}") from error
+
+    def _list_pickle(self, path: Path) -> None:
+        content = read_pickle(path)
+        if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
+            raise LoadError(Reason.MODEL_UNREADABLE, f"{path} does not map names to tensors")
+        self._unpickled = content
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in content.items()}

@@ -19,13 +19,6 @@ class Batch:
     """The tokens that need logits."""
 
 
-def _ancestor_masks(parents: Sequence[int]) -> list[int]:
-    masks: list[int] = []
-    for node, parent in enumerate(parents):
-        masks.append((masks[parent] if parent >= 0 else 0) | 1 << node)
-    return masks
-
-
 def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> Batch:
     ids, positions, slots, ancestors, offsets, lengths, tree_starts, table, outputs = columns = [
         array("Q") for _ in range(9)
@@ -33,18 +26,13 @@ def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> 
     offsets.append(0)
     width = max((len(span.pages) for span in spans), default=0)
     for span in spans:
-        length = span.cached + len(span.tokens)
-        tree_start = length - len(span.parents)
-        chain = range(span.cached, tree_start)
-        nodes = _ancestor_masks(span.parents)[max(span.cached - tree_start, 0) :]
         ids.extend(span.tokens)
-        positions.extend(chain)
-        positions.extend(tree_start + mask.bit_count() - 1 for mask in nodes)
-        slots.extend(slot_of(span.pages, page_size, index) for index in range(span.cached, length))
-        ancestors.extend([0] * len(chain) + nodes)
+        positions.extend(span.positions())
+        slots.extend(slot_of(span.pages, page_size, at) for at in range(span.cached, span.end))
+        ancestors.extend(span.ancestors())
         offsets.append(len(ids))
-        lengths.append(length)
-        tree_starts.append(tree_start)
+        lengths.append(span.end)
+        tree_starts.append(span.tree_start)
         table.extend([*span.pages, *[0] * (width - len(span.pages))])
         outputs.extend(range(len(ids) - span.outputs, len(ids)))
 

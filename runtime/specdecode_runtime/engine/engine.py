@@ -2,10 +2,11 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from specdecode_control.drafts import Draft, Drafts
 from specdecode_control.stats import Stats
 from specdecode_runtime.engine.batch import build_batch
 from specdecode_runtime.engine.config import EngineConfig
@@ -19,6 +20,8 @@ from specdecode_runtime.engine.target import load_target
 from specdecode_runtime.engine.verifier import Candidate, verify
 from specdecode_runtime.sampling.grammar import Grammar, Grammars
 from specdecode_runtime.sampling.rules import Rules
+from specdecode_runtime.speculative.drafter import Drafter, Kept
+from specdecode_runtime.speculative.loading import load_drafter
 from specdecode_runtime.speculative.speculator import Speculator
 from specdecode_runtime.speculative.tree import Tree
 
@@ -66,6 +69,14 @@ class Engine:
         if not self.busy:
             self.target.pool.check_idle()
 
+    def load(self, drafts: Iterable[Draft]) -> dict[Draft, Drafter]:
+        """For `speculator.install`. May run on another thread."""
+        return {draft: load_drafter(draft, self.target) for draft in drafts}
+
+    def use(self, drafts: Drafts) -> None:
+        """Loads and installs at once, which holds up the step loop."""
+        self.speculator.install(drafts, self.load(self.speculator.missing(drafts)))
+
     def flush(self) -> None:
         self.target.pool.flush()
         self.speculator.flush()
@@ -75,7 +86,7 @@ class Engine:
             self.speculator.release(request, finished=False)
             self._tally.preemptions += 1
         self.scheduler.admit()
-        band = self.speculator.band(len(self.scheduler.running))
+        band = self.speculator.begin_step(len(self.scheduler.running))
         plan = self.scheduler.plan(band)
         if not plan:
             return []
@@ -84,14 +95,15 @@ class Engine:
         trees = self.speculator.propose(plan, band)
         drafted = time.perf_counter()
         spans, candidates = self._lay_out(plan, trees)
-        hidden = self._forward(plan, spans)
-        outputs = self._accept(candidates, hidden)
+        hidden, taps = self._forward(plan, spans)
+        outputs, paths = self._accept(candidates, hidden)
         verified = time.perf_counter()
-        self.speculator.observe(plan)
+        self.speculator.observe(_kept(plan, spans, paths), taps)
         self._tally.add_step(
-            self.speculator.state.active.stable.name,
+            self.speculator.current.name,
             plan,
             tokens=sum(len(span.tokens) for span in spans),
+            committed=sum(len(output.tokens) for output in outputs),
             drafting=drafted - started + time.perf_counter() - verified,
             verifying=verified - drafted,
         )
@@ -154,23 +166,28 @@ class Engine:
             row += nodes
         return spans, candidates
 
-    def _forward(self, plan: Sequence[Work], spans: Sequence[Span]) -> Tensor:
-        """Gives the hidden states of the candidates' nodes."""
+    def _forward(
+        self, plan: Sequence[Work], spans: Sequence[Span]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Gives the last states of the candidates' nodes, and the drafters' taps of all tokens."""
         model = self.target.model
         batch = build_batch(spans, self.target.pool.page_size, model.kernels.device)
-        hidden = model.forward(batch, self.target.cache)
+        states = model.forward(batch, self.target.cache, self.speculator.taps)
         row = 0
         for work, span in zip(plan, spans, strict=True):
             if work.request.job.prompt_logprobs:
-                score_prompt(work, hidden[row:], model)
+                score_prompt(work, states.last[row:], model)
             self.scheduler.advance(work.request, work.end)
             row += len(span.tokens)
-        return hidden.index_select(0, batch.output_rows)
+        return states.last.index_select(0, batch.output_rows), states.taps
 
-    def _accept(self, candidates: Sequence[Candidate], hidden: Tensor) -> list[Output]:
+    def _accept(
+        self, candidates: Sequence[Candidate], hidden: Tensor
+    ) -> tuple[list[Output], dict[Request, list[int]]]:
+        """Also gives each request's accepted nodes, from the root."""
         model, tally = self.target.model, self._tally
         logits = model.logits(hidden)
-        outputs, moves = [], []
+        outputs, moves, paths = [], [], {}
         verdicts = verify(candidates, logits, model.kernels)
         for candidate, verdict in zip(candidates, verdicts, strict=True):
             work, request = candidate.work, candidate.work.request
@@ -180,16 +197,28 @@ class Engine:
                 tally.prompt_tokens += len(request.tokens)
                 tally.cached_prompt_tokens += output.cached_tokens
             if work.depth:
-                tally.add_tree(
-                    self.speculator.state.active.stable.name, candidate.tree, verdict.path
-                )
-            tally.generated_tokens += len(output.tokens)
+                tally.add_tree(self.speculator.current.name, candidate.tree, verdict.path)
 
             request.tokens += output.tokens
             if not output.finish:
                 candidate.rules.commit(output.tokens)
             root, path = work.end - 1, verdict.path[: 1 + output.accepted]
+            paths[request] = path
             moves += compaction(request.pages, self.target.pool.page_size, root, path)
             self.scheduler.advance(request, root + len(path))
         self.target.cache.move(moves)
-        return outputs
+        return outputs, paths
+
+
+def _kept(
+    plan: Sequence[Work], spans: Sequence[Span], paths: Mapping[Request, list[int]]
+) -> list[Kept]:
+    kept, first = [], 0
+    for work, span in zip(plan, spans, strict=True):
+        root = first + work.end - work.start - 1
+        nodes = paths.get(work.request, [0])
+        kept.append(
+            Kept(work.request, work.start, [*range(first, root), *(root + n for n in nodes)])
+        )
+        first += len(span.tokens)
+    return kept

@@ -18,16 +18,16 @@ from typing import Any, BinaryIO
 
 import torch
 
-from specdecode_control.drafts import Drafts
+from specdecode_control.drafts import Draft, Drafts
 from specdecode_control.failures import LoadError, Reason
 from specdecode_control.policy import Policy
+from specdecode_control.stats import DraftState
 from specdecode_runtime.engine.engine import Engine
 from specdecode_runtime.engine.messages import Job, Output
 from specdecode_runtime.engine.protocol import HEADER, Abort, Call, Command, Flush, Update, frame
 from specdecode_runtime.logs import configure_logging
 from specdecode_runtime.sampling.grammar import Grammar, GrammarError
 from specdecode_runtime.speculative.drafter import Drafter
-from specdecode_runtime.speculative.loading import load_drafter
 
 _log = logging.getLogger("specdecode_runtime.engine")
 
@@ -89,7 +89,7 @@ class _Loop:
                     compiling.cancel()
                 self._engine.end(id)
             case Call(number, Drafts() as drafts):
-                self._start_load(drafts, number)
+                self._queue_load(drafts, number)
             case Call(number, Policy() as policy):
                 self._engine.speculator.policy = policy
                 self._update.replies[number] = None
@@ -110,32 +110,38 @@ class _Loop:
         except (GrammarError, ValueError) as error:
             self._update.outputs.append(Output(id=job.id, finish="error", error=str(error)))
 
-    def _start_load(self, drafts: Drafts, call: int) -> None:
-        speculator = self._engine.speculator
+    def _queue_load(self, drafts: Drafts, call: int) -> None:
         if self._loads and self._loads[-1][0] == drafts:
             self._loads[-1][1].append(call)
-        elif not self._loads and speculator.state.active == drafts:
-            speculator.state = replace(speculator.state, failed=None, error=None)
-            self._update.replies[call] = None
-        else:
-            self._loads.append((drafts, [call]))
-            future = self._loader.submit(load_drafter, drafts.stable, self._engine.target)
-            self._when_done(future, self._finish_load)
+            return
+        self._loads.append((drafts, [call]))
+        if len(self._loads) == 1:
+            self._start_load()
 
-    def _finish_load(self, loaded: Future[Drafter | None]) -> None:
-        speculator = self._engine.speculator
-        drafts, calls = self._loads.pop(0)
+    def _start_load(self) -> None:
+        """One at a time, since each keeps what it can of the drafters that the last one left."""
+        missing = self._engine.speculator.missing(self._loads[0][0])
+        self._when_done(self._loader.submit(self._engine.load, missing), self._finish_load)
+
+    def _finish_load(self, loading: Future[dict[Draft, Drafter]]) -> None:
+        speculator, (drafts, calls) = self._engine.speculator, self._loads[0]
         failure = None
-        try:
-            speculator.install(drafts, loaded.result())
-            _log.info("drafting with %s", drafts.stable.name)
-        except Exception as error:
+        if error := loading.exception():
             failure = _as_load_error(error)
             speculator.state = replace(speculator.state, failed=drafts, error=str(failure))
+        elif set(speculator.missing(drafts)) - set(loading.result()):
+            self._start_load()  # A drafter that was to stay has crashed meanwhile.
+            return
+        elif speculator.state != DraftState(active=drafts):
+            speculator.install(drafts, loading.result())
+            _log.info("drafting with %s", " and ".join(draft.name for draft in drafts.all))
         self._update.replies.update(dict.fromkeys(calls, failure))
+        del self._loads[0]
+        if self._loads:
+            self._start_load()
 
 
-def _as_load_error(error: Exception) -> LoadError:
+def _as_load_error(error: BaseException) -> LoadError:
     if isinstance(error, LoadError):
         return error
     _log.error("loading failed unexpectedly", exc_info=error)

@@ -1,6 +1,6 @@
 """The one unit of work. Decode is a span of one token, prefill a chain, verification a tree."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -15,6 +15,37 @@ class Span:
     hangs a node from the entry before the tree."""
     outputs: int = 0
     """How many of the last tokens need logits."""
+
+    @property
+    def end(self) -> int:
+        return self.cached + len(self.tokens)
+
+    @property
+    def tree_start(self) -> int:
+        return self.end - len(self.parents)
+
+    def ancestors(self) -> list[int]:
+        """For each token, a bit for every tree node on its path. Zero before the tree."""
+        masks: list[int] = []
+        for node, parent in enumerate(self.parents):
+            masks.append((masks[parent] if parent >= 0 else 0) | 1 << node)
+        return self._for_tokens([0] * (self.tree_start - self.cached), masks)
+
+    def positions(self) -> list[int]:
+        start = self.tree_start
+        nodes: list[int] = []
+        for parent in self.parents:
+            nodes.append(nodes[parent] + 1 if parent >= 0 else start)
+        return self._for_tokens(range(self.cached, start), nodes)
+
+    def predecessors(self) -> list[int]:
+        """For each token, the KV entry of the one before it on its path."""
+        start = self.tree_start
+        nodes = [start + parent for parent in self.parents]
+        return self._for_tokens(range(self.cached - 1, start - 1), nodes)
+
+    def _for_tokens(self, chain: Iterable[int], nodes: Sequence[int]) -> list[int]:
+        return [*chain, *nodes[max(self.cached - self.tree_start, 0) :]]
 
 
 def slot_of(pages: Sequence[int], page_size: int, index: int) -> int:

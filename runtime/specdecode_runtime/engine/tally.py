@@ -42,8 +42,16 @@ class Tally:
                 _count(acceptance.accepted, depth, rank, child in path)
 
     def add_step(
-        self, drafter: str, plan: Sequence[Work], tokens: int, drafting: float, verifying: float
+        self,
+        drafter: str,
+        plan: Sequence[Work],
+        tokens: int,
+        *,
+        committed: int,
+        drafting: float,
+        verifying: float,
     ) -> None:
+        self.generated_tokens += committed
         depth = max(work.depth for work in plan)
         prefill = any(
             work.start < len(work.request.job.prompt) or work.end - work.start > 1 for work in plan
@@ -59,5 +67,6 @@ class Tally:
             )
         cost = self.step_costs[key]
         cost.count += 1
+        cost.committed_tokens += committed
         cost.draft_seconds += drafting
         cost.verify_seconds += verifying

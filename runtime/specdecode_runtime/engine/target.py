@@ -11,9 +11,11 @@ from specdecode_kernels.backends import BackendUnavailableError, select_kernels
 from specdecode_runtime.cache.pages import PagePool
 from specdecode_runtime.cache.storage import KvStorage, bytes_per_token
 from specdecode_runtime.checkpoint.config import read_config
+from specdecode_runtime.checkpoint.weights import Weights
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.resources import spare_memory, usable_cores
-from specdecode_runtime.models.decoder import Decoder, load_decoder, storage_dtype
+from specdecode_runtime.models.decoder import Decoder, storage_dtype
+from specdecode_runtime.models.parts import Parts
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +33,10 @@ class Target:
     pool: PagePool
     context_length: int
     fallbacks: tuple[str, ...]
+
+    @property
+    def slots(self) -> int:
+        return self.pool.total * self.pool.page_size
 
 
 def load_target(config: EngineConfig) -> Target:
@@ -53,7 +59,8 @@ def load_target(config: EngineConfig) -> Target:
 
     dtype = storage_dtype(model_config, config.dtype)
     packed_dtype = torch.int8 if config.quantization == "int8" else dtype
-    model = load_decoder(config.folder, model_config, kernels, packed_dtype, context)
+    with Weights(config.folder) as weights:
+        model = Decoder(Parts(weights, model_config, kernels, packed_dtype), context)
 
     tokens = config.max_total_tokens or _affordable_tokens(
         config, device, context, bytes_per_token(model_config, dtype)

@@ -1,18 +1,28 @@
 """A decoder-only language model. One forward serves prefill, decode and tree verification."""
 
-from pathlib import Path
+from collections.abc import Container
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from specdecode_kernels.interface import Kernels
 from specdecode_runtime.cache.storage import KvStorage
 from specdecode_runtime.checkpoint.config import ModelConfig
-from specdecode_runtime.checkpoint.weights import FLOAT_TYPES, Weights
+from specdecode_runtime.checkpoint.weights import FLOAT_TYPES
 from specdecode_runtime.engine.batch import Batch
 from specdecode_runtime.models.layers import DecoderLayer
 from specdecode_runtime.models.parts import Parts
 from specdecode_runtime.models.stages import Stages, drain
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """The residual stream, with a row for each token of a batch."""
+
+    last: Tensor
+    """Before the final norm."""
+    taps: dict[int, Tensor]
+    """By the layer that it enters. The layer count stands for `last`."""
 
 
 class Decoder:
@@ -35,16 +45,18 @@ class Decoder:
         self.norm = parts.norm("model.norm")
         parts.weights.require_all_read("lm_head.weight", "rotary_emb.inv_freq")
 
-    def stages(self, batch: Batch, cache: KvStorage) -> Stages[Tensor]:
-        """Gives the last layer's state for every token, before the final norm."""
+    def stages(self, batch: Batch, cache: KvStorage, taps: Container[int] = ()) -> Stages[States]:
         attend = self.kernels.plan_attention(self.heads, batch.layout, cache.tensor)
         hidden = self.embedding.rows(batch.token_ids)
-        for layer in self._layers:
+        tapped = {}
+        for index, layer in enumerate(self._layers):
+            if index in taps:
+                tapped[index] = hidden
             hidden = yield from layer.stages(hidden, attend)
-        return hidden
+        return States(hidden, tapped | {len(self._layers): hidden})
 
-    def forward(self, batch: Batch, cache: KvStorage) -> Tensor:
-        return drain(self.stages(batch, cache))
+    def forward(self, batch: Batch, cache: KvStorage, taps: Container[int] = ()) -> States:
+        return drain(self.stages(batch, cache, taps))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, norm=self.norm)
@@ -53,10 +65,3 @@ class Decoder:
 def storage_dtype(config: ModelConfig, name: str = "auto") -> torch.dtype:
     """A config that names no type gets fp32, which loses nothing."""
     return FLOAT_TYPES.get(str(config.dtype) if name == "auto" else name, torch.float32)
-
-
-def load_decoder(
-    folder: Path, config: ModelConfig, kernels: Kernels, dtype: torch.dtype, positions: int
-) -> Decoder:
-    with Weights(folder) as weights:
-        return Decoder(Parts(weights, config, kernels, dtype), positions)

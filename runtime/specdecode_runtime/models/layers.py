@@ -10,12 +10,14 @@ from specdecode_runtime.models.stages import Stages
 class SelfAttention:
     """Qwen2's biases and Qwen3's query and key norms apply when the checkpoint has them."""
 
-    def __init__(self, parts: Parts, prefix: str, index: int) -> None:
+    def __init__(
+        self, parts: Parts, prefix: str, index: int, *, inputs: int | None = None, first: int = 0
+    ) -> None:
         config = parts.config
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self._qkv = parts.linear(
             {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys},
-            config.hidden_size,
+            inputs or config.hidden_size,
         )
         self._output = parts.linear({f"{prefix}.o_proj": config.hidden_size}, queries)
         norms = None
@@ -24,7 +26,7 @@ class SelfAttention:
                 parts.norm(f"{prefix}.q_norm", config.head_dim),
                 parts.norm(f"{prefix}.k_norm", config.head_dim),
             )
-        self._layer = AttentionLayer(index, config.windows[index], norms)
+        self._layer = AttentionLayer(index, config.windows[index], norms, first)
 
     def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor, attend: Attend) -> Tensor:
         return self._output(attend(self._qkv(x, norm=norm), self._layer), residual=residual)
@@ -43,9 +45,11 @@ class Mlp:
 
 
 class DecoderLayer:
-    def __init__(self, parts: Parts, prefix: str, index: int) -> None:
-        self._attention_norm = parts.norm(f"{prefix}.input_layernorm")
-        self._attention = SelfAttention(parts, f"{prefix}.self_attn", index)
+    def __init__(
+        self, parts: Parts, prefix: str, index: int, *, first: int = 0, input_norm: bool = True
+    ) -> None:
+        self._attention_norm = parts.norm(f"{prefix}.input_layernorm") if input_norm else None
+        self._attention = SelfAttention(parts, f"{prefix}.self_attn", index, first=first)
         self._mlp_norm = parts.norm(f"{prefix}.post_attention_layernorm")
         self._mlp = Mlp(parts, f"{prefix}.mlp")
 

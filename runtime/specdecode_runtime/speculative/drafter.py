@@ -1,24 +1,41 @@
 """What the engine asks of a drafter."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
 
 from specdecode_control.policy import Band
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.speculative.tree import Tree
 
 
-class Drafter(Protocol):
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """Rows of the target's batch that became a request's positions from `start` on."""
+
+    request: Request
+    start: int
+    rows: Sequence[int]
+
+
+class Drafter(ABC):
     """Owns its state. It may first meet a request at any point, and must then catch up."""
 
+    taps: tuple[int, ...] = ()
+    """The target layers whose input `observe` needs."""
+
+    @abstractmethod
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
         """One tree for each item, within its depth and room. Not called during a pause."""
 
-    def observe(self, plan: Sequence[Work]) -> None:
-        """Follows every step, once its tokens are committed."""
+    def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:  # noqa: B027
+        """Follows every step once its tokens are committed, even during a pause."""
 
+    @abstractmethod
     def release(self, request: Request, *, finished: bool) -> None:
         """The request has lost its pages. Unless it has finished, it may come back."""
 
-    def flush(self) -> None:
-        """Forgets what finished requests left behind."""
+    def flush(self) -> None:  # noqa: B027
+        """Forgets what finished requests left behind, other than in the target's pages."""

@@ -1,68 +1,152 @@
 """Builds the drafter that a `Draft` names. Safe to run beside a serving engine."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from specdecode_control.drafts import Algorithm, Draft
 from specdecode_control.failures import LoadError, Reason
+from specdecode_kernels.interface import Linear
 from specdecode_runtime.cache.storage import KvStorage
-from specdecode_runtime.checkpoint.config import read_config
-from specdecode_runtime.checkpoint.source import read_json, resolve
+from specdecode_runtime.checkpoint.config import ModelConfig, read_config
+from specdecode_runtime.checkpoint.draft_layout import HeadLayout, Kind, kind_of, read_layout
+from specdecode_runtime.checkpoint.source import resolve
+from specdecode_runtime.checkpoint.token_map import read_token_map
+from specdecode_runtime.checkpoint.vocabulary import require_same_tokenizer
+from specdecode_runtime.checkpoint.weights import Weights
 from specdecode_runtime.engine.target import Target
-from specdecode_runtime.models.decoder import load_decoder, storage_dtype
+from specdecode_runtime.models.decoder import Decoder, storage_dtype
+from specdecode_runtime.models.eagle import Eagle, Eagle3, FeatureNetwork, MultiLayerEagle
+from specdecode_runtime.models.parts import Parts
 from specdecode_runtime.speculative.drafter import Drafter
+from specdecode_runtime.speculative.eagle import EagleDrafter, FeatureModel, MultiLayerDrafter
+from specdecode_runtime.speculative.head import DraftHead
+from specdecode_runtime.speculative.merged import MergedDrafter
 from specdecode_runtime.speculative.ngram import NgramDrafter
 from specdecode_runtime.speculative.standalone import StandaloneDrafter
 
-
-def _vocabulary(folder: Path) -> dict[str, int] | None:
-    """Leaves out added tokens, which sizes of one family name and pad differently."""
-    if (folder / "tokenizer.json").is_file():
-        vocab = read_json(folder / "tokenizer.json").get("model", {}).get("vocab", {})
-        return vocab if isinstance(vocab, dict) else {e[0]: id for id, e in enumerate(vocab)}
-    return read_json(folder / "vocab.json") if (folder / "vocab.json").is_file() else None
+# The target takes a small model's favourite more often than that model's own softmax says.
+_STANDALONE_SHARPNESS = 1.5
 
 
-def _require_same_tokenizer(folder: Path, vocab_size: int, target: Target) -> None:
-    ours, theirs = _vocabulary(target.folder), _vocabulary(folder)
-    if ours is None or theirs is None:
-        if vocab_size == target.model.config.vocab_size:
-            return
-        difference = f"{vocab_size} tokens, and the target's {target.model.config.vocab_size}"
-    else:
-        shared = min(len(ours), len(theirs))
-        names = {id: text for text, id in theirs.items()}
-        clashes = [(id, text) for text, id in ours.items() if id < shared and names.get(id) != text]
-        if not clashes:
-            return
-        id, text = min(clashes)
-        difference = f"{names.get(id)!r} as token {id}, and the target's {text!r}"
-    raise LoadError(
-        Reason.DRAFT_INCOMPATIBLE, f"the tokenizers differ: the draft's has {difference}"
+@dataclass(frozen=True)
+class _Checkpoint:
+    draft: Draft
+    kind: Kind
+    folder: Path
+    weights: Weights
+    target: Target
+
+    def parts(self, config: ModelConfig) -> Parts:
+        kernels = self.target.model.kernels
+        on_cpu = kernels.device.type == "cpu"
+        int8 = {"int8": True, "none": False, "auto": on_cpu}[self.draft.quantization]
+        return Parts(self.weights, config, kernels, torch.int8 if int8 else storage_dtype(config))
+
+    def cache(self, config: ModelConfig) -> KvStorage:
+        device = self.target.model.kernels.device
+        return KvStorage(config, self.target.slots, storage_dtype(config), device)
+
+    def positions(self, config: ModelConfig) -> int:
+        return min(config.max_positions, self.target.context_length)
+
+    def cut(self, head: DraftHead, dtype: torch.dtype) -> DraftHead:
+        """To the token map, or else to the tokens that the target has."""
+        vocab = self.target.model.config.vocab_size
+        if self.draft.token_map:
+            return head.cut_to(read_token_map(self.draft.token_map, vocab), dtype)
+        return head.cut_to(torch.arange(vocab), dtype) if head.linear.outputs > vocab else head
+
+
+def _standalone(checkpoint: _Checkpoint) -> Drafter:
+    config, target = read_config(checkpoint.folder), checkpoint.target
+    require_same_tokenizer(
+        checkpoint.folder, config.vocab_size, target.folder, target.model.config.vocab_size
     )
+    parts = checkpoint.parts(config)
+    model = Decoder(parts, checkpoint.positions(config))
+    head = DraftHead(parts.kernels, model.head, model.norm, sharpness=_STANDALONE_SHARPNESS)
+    head = checkpoint.cut(head, parts.dtype)
+    return StandaloneDrafter(model, head, checkpoint.cache(config), target)
 
 
-def _standalone(draft: Draft, target: Target) -> Drafter:
-    folder = resolve(draft.source or "")
-    config = read_config(folder)
-    _require_same_tokenizer(folder, config.vocab_size, target)
-    kernels, dtype = target.model.kernels, storage_dtype(config)
-    int8 = {"int8": True, "none": False, "auto": kernels.device.type == "cpu"}[draft.quantization]
-    packed_dtype = torch.int8 if int8 else dtype
-    positions = min(config.max_positions, target.context_length)
-    model = load_decoder(folder, config, kernels, packed_dtype, positions)
-    cache = KvStorage(config, target.pool.total * target.pool.page_size, dtype, kernels.device)
-    return StandaloneDrafter(model, cache, target)
+def _feature_drafter(
+    network_type: Callable[[Parts, HeadLayout, Decoder], FeatureNetwork],
+    drafter_type: Callable[[FeatureModel, Target], Drafter],
+    checkpoint: _Checkpoint,
+) -> Drafter:
+    target = checkpoint.target.model
+    layout = read_layout(
+        checkpoint.folder, checkpoint.kind, checkpoint.weights.shapes, target.config
+    )
+    parts = checkpoint.parts(layout.config)
+    embedding = _own_or_shared(parts, f"{layout.prefix}embed_tokens", target.embedding)
+    head = _feature_head(parts, target)
+    network = network_type(parts, layout, target)
+    model = FeatureModel(
+        network,
+        layout.taps,
+        embedding,
+        parts.heads(checkpoint.positions(layout.config)),
+        checkpoint.cut(replace(head, norm=network.head_norm), parts.dtype),
+        checkpoint.cache(layout.config),
+    )
+    return drafter_type(model, checkpoint.target)
 
 
-_LOADERS: dict[Algorithm, Callable[[Draft, Target], Drafter | None]] = {
-    Algorithm.NONE: lambda draft, target: None,
-    Algorithm.NGRAM: lambda draft, target: NgramDrafter(draft.ngram),
-    Algorithm.STANDALONE: _standalone,
+def _own_or_shared(parts: Parts, name: str, shared: Linear) -> Linear:
+    """Many heads ship a frozen copy of the target's matrix, which is not held twice."""
+    vocab, width = shared.outputs, parts.config.hidden_size
+    if f"{name}.weight" not in parts.weights and shared.inputs == width:
+        return shared
+    own = parts.weights.read_floats(f"{name}.weight", vocab, width)
+    sample = torch.arange(0, vocab, max(vocab // 256, 1))
+    theirs = shared.rows(sample.to(parts.kernels.device)).cpu()
+    if shared.inputs == width and torch.allclose(own[sample].float(), theirs, 1e-2, 1e-6):
+        return shared
+    return parts.kernels.pack(own, parts.dtype)
+
+
+def _feature_head(parts: Parts, target: Decoder) -> DraftHead:
+    if "d2t" not in parts.weights:
+        return DraftHead(parts.kernels, _own_or_shared(parts, "lm_head", target.head))
+    size, vocab = parts.weights.shapes["d2t"][0], target.config.vocab_size
+    ids = torch.arange(size) + parts.weights.read("d2t", size)  # It holds offsets.
+    if len(ids.unique()) < size or not 0 <= ids.min() <= ids.max() < vocab:
+        raise LoadError(
+            Reason.DRAFT_INCOMPATIBLE,
+            f"the draft's d2t does not map to distinct tokens among the target's {vocab}",
+        )
+    linear = parts.linear({"lm_head": size}, parts.config.hidden_size)
+    return DraftHead(parts.kernels, linear, ids=ids.to(parts.kernels.device, torch.int32))
+
+
+_LOADERS: dict[Kind, Callable[[_Checkpoint], Drafter]] = {
+    Kind.STANDALONE: _standalone,
+    Kind.EAGLE: partial(_feature_drafter, Eagle, EagleDrafter),
+    Kind.EAGLE3: partial(_feature_drafter, Eagle3, EagleDrafter),
+    Kind.MULTI_LAYER: partial(_feature_drafter, MultiLayerEagle, MultiLayerDrafter),
 }
 
 
-def load_drafter(draft: Draft, target: Target) -> Drafter | None:
-    return _LOADERS[draft.algorithm](draft, target)
+def _model_drafter(draft: Draft, target: Target) -> Drafter:
+    asked = Kind.MULTI_LAYER if draft.multi_layer else Kind(draft.algorithm)
+    folder = resolve(draft.source or "", pickles=True)
+    with Weights(folder, pickles=True) as weights:
+        if (found := kind_of(weights.shapes)) is not asked:
+            raise LoadError(
+                Reason.DRAFT_INCOMPATIBLE,
+                f"the tensors of {draft.source} do not fit {asked.value}; use {found.value}",
+            )
+        return _LOADERS[asked](_Checkpoint(draft, asked, folder, weights, target))
+
+
+def load_drafter(draft: Draft, target: Target) -> Drafter:
+    """For any algorithm but NONE."""
+    if draft.algorithm is Algorithm.NGRAM:
+        return NgramDrafter(draft.ngram)
+    model = _model_drafter(draft, target)
+    return MergedDrafter(NgramDrafter(draft.ngram), model) if draft.ngram.enabled else model

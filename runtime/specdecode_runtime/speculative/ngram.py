@@ -8,6 +8,7 @@ from specdecode_control.drafts import NgramSettings
 from specdecode_control.policy import Band
 from specdecode_kernels.ngram import NgramIndex
 from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.speculative.drafter import Drafter
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
 # A less likely node seldom earns the row that verifies it.
@@ -24,7 +25,7 @@ def _owner(request: Request) -> int:
     return int.from_bytes(blake2b(ascii(request.job.cache_salt).encode(), digest_size=8).digest())
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self, settings: NgramSettings) -> None:
         self._settings = settings
         self._texts: dict[Request, _OwnText] = {}
@@ -33,9 +34,6 @@ class NgramDrafter:
 
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
         return [self._propose(work, band) if work.depth else NO_TREE for work in plan]
-
-    def observe(self, plan: Sequence[Work]) -> None:
-        """New tokens are indexed when the next tree is asked for."""
 
     def release(self, request: Request, *, finished: bool) -> None:
         self._texts.pop(request, None)

@@ -1,63 +1,91 @@
-"""Stands between the engine and its drafter, so that a drafter's fault costs only speed."""
+"""Stands between the engine and its drafters, so that a drafter's fault costs only speed."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-from specdecode_control.drafts import NO_DRAFTS, Drafts
+from torch import Tensor
+
+from specdecode_control.drafts import NO_DRAFTS, Draft, Drafts
 from specdecode_control.policy import NO_SPECULATION, Band
 from specdecode_control.stats import DraftState
 from specdecode_runtime.engine.request import Request, Work
-from specdecode_runtime.speculative.drafter import Drafter
+from specdecode_runtime.speculative.drafter import Drafter, Kept
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
 _log = logging.getLogger(__name__)
+
+WINDOW_STEPS = 16
+
+
+def _turns(drafts: Drafts) -> Iterator[Draft]:
+    """Whole steps, since two drafts in one batch would hide what each costs. The order is random,
+    so that no rhythm in the traffic favours one."""
+    while True:
+        for draft in random.sample(drafts.all, len(drafts.all)):
+            yield from [draft] * WINDOW_STEPS
 
 
 class Speculator:
     def __init__(self) -> None:
         self.policy = NO_SPECULATION
         self.state = DraftState(active=NO_DRAFTS)
-        self._drafter: Drafter | None = None
+        self.resident: dict[Draft, Drafter] = {}
+        self.current = NO_DRAFTS.stable
+        """The draft whose turn this step is."""
+        self._turns = _turns(NO_DRAFTS)
 
-    def install(self, drafts: Drafts, drafter: Drafter | None) -> None:
-        self._drafter = drafter
+    @property
+    def taps(self) -> set[int]:
+        return {tap for drafter in self.resident.values() for tap in drafter.taps}
+
+    def missing(self, drafts: Drafts) -> list[Draft]:
+        """Those that `install` needs a drafter for. The others keep theirs, with its state."""
+        return [draft for draft in drafts.all if draft not in (*self.resident, NO_DRAFTS.stable)]
+
+    def install(self, drafts: Drafts, loaded: Mapping[Draft, Drafter]) -> None:
+        known = {**self.resident, **loaded}
+        self.resident = {draft: known[draft] for draft in drafts.all if draft != NO_DRAFTS.stable}
         self.state = DraftState(active=drafts)
+        self._turns = _turns(drafts)
 
-    def band(self, batch_size: int) -> Band:
-        return (self.policy if self._drafter else NO_SPECULATION).band_for(batch_size)
+    def begin_step(self, batch_size: int) -> Band:
+        self.current = next(self._turns)
+        return (self.policy if self.current in self.resident else NO_SPECULATION).band_for(
+            batch_size
+        )
 
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
-        if self._drafter and band.depth:
-            with self._guard():
-                return self._drafter.propose(plan, band)
+        if band.depth:
+            with self._guard(self.current):
+                return self.resident[self.current].propose(plan, band)
         return [NO_TREE] * len(plan)
 
-    def observe(self, plan: Sequence[Work]) -> None:
-        if self._drafter:
-            with self._guard():
-                self._drafter.observe(plan)
+    def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
+        for draft, drafter in self.resident.items():
+            with self._guard(draft):
+                drafter.observe(kept, taps)
 
     def release(self, request: Request, *, finished: bool) -> None:
-        if self._drafter:
-            with self._guard():
-                self._drafter.release(request, finished=finished)
+        for draft, drafter in self.resident.items():
+            with self._guard(draft):
+                drafter.release(request, finished=finished)
 
     def flush(self) -> None:
-        if self._drafter:
-            with self._guard():
-                self._drafter.flush()
+        for draft, drafter in self.resident.items():
+            with self._guard(draft):
+                drafter.flush()
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _guard(self, draft: Draft) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            _log.exception("the drafter failed, so decoding goes on without it")
-            self._drafter = None
-            self.state = DraftState(
-                active=NO_DRAFTS,
-                loading=self.state.loading,
-                failed=self.state.active,
-                error=f"DrafterCrashed: {error!r}",
-            )
+            _log.exception("%s failed, so decoding goes on without it", draft.name)
+            failed = self.state.active
+            survivor = next((other for other in failed.all if other != draft), NO_DRAFTS.stable)
+            self.install(Drafts(stable=survivor), {})
+            message = f"DrafterCrashed: {draft.name} raised {error!r}"
+            self.state = replace(self.state, failed=failed, error=message)

@@ -33,6 +33,11 @@ class Tree:
     def child_with(self, node: int, token: int) -> int | None:
         return next((c for c in self.children(node) if self.tokens[c - 1] == token), None)
 
+    def best(self, count: int) -> "Tree":
+        """The sort is stable, so a tie goes to the parent."""
+        ranked = sorted(range(len(self)), key=self.probabilities.__getitem__, reverse=True)
+        return self.only(index + 1 for index in ranked[:count])
+
     def only(self, nodes: Iterable[int]) -> "Tree":
         """The given nodes in the given order, which must put parents first."""
         numbers = {node: number for number, node in enumerate([0, *nodes])}

@@ -1,0 +1,131 @@
+"""Tells the published draft layouts apart, and reads their configs into one form."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from specdecode_control.failures import LoadError, Reason
+from specdecode_runtime.checkpoint.config import Family, ModelConfig, parse_config
+from specdecode_runtime.checkpoint.source import CONFIG_FILE, read_json
+
+_log = logging.getLogger(__name__)
+
+FORMAT_KEY = "specdecode_format_version"
+FORMAT_VERSION = 1
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+MULTI_LAYER_PREFIX = "model.mtp.layers."
+
+
+class Kind(Enum):
+    """Each value says how a user asks for it."""
+
+    STANDALONE = "STANDALONE"
+    EAGLE = "EAGLE"
+    EAGLE3 = "EAGLE3"
+    MULTI_LAYER = "EAGLE with multi-layer on"
+
+
+def kind_of(tensors: Iterable[str]) -> Kind:
+    """`architectures` cannot tell: many heads call themselves LlamaForCausalLM."""
+    names = {name.removeprefix("model.") for name in tensors}
+    if "mtp.layers.0.eh_proj.weight" in names:
+        return Kind.MULTI_LAYER
+    if names & {"midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"}:
+        return Kind.EAGLE3
+    return Kind.EAGLE if names & {"fc.weight", "fusion_fc.weight"} else Kind.STANDALONE
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLayout:
+    """A draft that feeds on the target's hidden states."""
+
+    config: ModelConfig
+    prefix: str
+    """Of the tensors outside the layers."""
+    layer_names: list[str]
+    taps: tuple[int, ...]
+    """The target layers whose input it reads."""
+    norm_before_residual: bool
+    norm_before_head: bool
+    norm_before_next_step: bool
+
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    """Low, middle and high."""
+    return min(2, layers), layers // 2, max(layers - 3, 0)
+
+
+def read_layout(
+    folder: Path, kind: Kind, tensors: Iterable[str], target: ModelConfig
+) -> HeadLayout:
+    path, names = folder / CONFIG_FILE, set(tensors)
+    raw = read_json(path)
+    _refuse_unknown_formats(raw, path)
+    speculators = "speculators_model_type" in raw
+    decoder = raw.get("transformer_layer_config", raw)
+    layers = _layer_names(kind, names)
+    config = parse_config(
+        {"vocab_size": target.vocab_size} | decoder, Family(max_positions=2048), path
+    )
+    made_for = raw.get("target_hidden_size") or config.hidden_size
+    if made_for != target.hidden_size:
+        raise LoadError(
+            Reason.DRAFT_INCOMPATIBLE,
+            f"the draft was made for a target of hidden size {made_for}, "
+            f"and this one's is {target.hidden_size}",
+        )
+    if config.vocab_size != target.vocab_size:
+        raise LoadError(
+            Reason.DRAFT_INCOMPATIBLE,
+            f"the tokenizers differ: the draft was made for {config.vocab_size} tokens, "
+            f"and the target has {target.vocab_size}",
+        )
+    return HeadLayout(
+        config=replace(config, windows=(0,) * len(layers)),
+        prefix="model." if "model.fc.weight" in names else "",
+        layer_names=layers,
+        taps=_taps(raw, target.layers) if kind is Kind.EAGLE3 else (target.layers,),
+        norm_before_residual=bool(raw.get("norm_before_residual")),
+        # The two formats give `norm_output` different meanings.
+        norm_before_head=speculators or bool(raw.get("norm_output", True)),
+        norm_before_next_step=speculators and bool(raw.get("norm_output")),
+    )
+
+
+def _refuse_unknown_formats(raw: dict[str, Any], path: Path) -> None:
+    if (version := raw.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise LoadError(
+            Reason.MODEL_UNSUPPORTED,
+            f"{path} has draft format {version}, and this release reads {FORMAT_VERSION}",
+        )
+    if (kind := raw.get("speculators_model_type", "eagle3")) != "eagle3":
+        raise LoadError(
+            Reason.MODEL_UNSUPPORTED, f"the speculators type {kind} is not supported; eagle3 is"
+        )
+
+
+def _layer_names(kind: Kind, tensors: set[str]) -> list[str]:
+    multi_layer = kind is Kind.MULTI_LAYER
+    pattern = re.escape(MULTI_LAYER_PREFIX) if multi_layer else r"(model\.)?(midlayer|layers\.)"
+    found = {match[0] for name in tensors if (match := re.match(pattern + r"\d*", name))}
+    if not found:
+        raise LoadError(Reason.MODEL_UNREADABLE, "the draft's tensors hold no decoder layer")
+    return sorted(found, key=lambda name: (len(name), name))
+
+
+def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
+    """SpecForge's ids, under `eagle_config`, name outputs. Those of speculators name inputs."""
+    outputs = (raw.get("eagle_config") or {}).get(TAPS_KEY)
+    ids = outputs or raw.get(TAPS_KEY) or default_taps(layers)
+    if not isinstance(ids, list | tuple) or any(id not in range(layers + 1) for id in ids):
+        raise LoadError(
+            Reason.DRAFT_INCOMPATIBLE, f"the draft taps layers {ids} of a target with {layers}"
+        )
+    # No layer has the count as its number, so such a list can only name inputs.
+    taps = tuple(id + 1 for id in ids) if outputs and layers not in ids else tuple(ids)
+    _log.info("the draft reads the states that enter the target's layers %s", list(taps))
+    return taps
