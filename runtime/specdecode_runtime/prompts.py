@@ -81,7 +81,8 @@ def _parse(line: str, number: int) -> Prompt:
         json.dumps(fields, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise ValueError("holds half of a surrogate pair, which is no character") from None
-    given = [form for form in _FORMS if fields.get(form) is not None]
+    given = [form for form in _FORMS if form in fields]
+    given = [form for form in given if fields[form] is not None] or given
     if len(given) != 1:
         found = ", ".join(given or fields) or "no keys"
         raise ValueError(f"needs exactly one of prompt, messages and turns, and has {found}")

@@ -1,0 +1,119 @@
+import asyncio
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from typer.testing import CliRunner
+
+from servers import Server
+from specdecode_runtime.bench import BenchError, Target, Workload, measure, summarize
+from specdecode_runtime.cli import app
+from specdecode_runtime.prompts import Prompt, user_message
+from tiny_models import write_model
+
+LONG = "A prompt that fills several pages of the prefix cache."
+PROMPTS = [
+    Prompt(messages=[user_message(LONG)], category="chat"),
+    Prompt(messages=[user_message("one")], follow_ups=("two",), category="turns"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(write_model(tmp_path_factory.mktemp("model")), key="key") as server:
+        yield server
+
+
+class _PlainerServer(BaseHTTPRequestHandler):
+    """Stands for another maker's server, which refuses `cache_salt` and gives no usage."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
+        refused = "cache_salt" in body
+        self.server.seen.append((self.path, body))
+        self.send_response(400 if refused else 200)
+        self.end_headers()
+        deltas = [{"role": "assistant"}, {"content": "a\u2028"}, {"content": "b"}, {"content": "c"}]
+        for choice in [*({"delta": delta} for delta in deltas), {"finish_reason": "stop"}]:
+            event = json.dumps({"choices": [choice]}, ensure_ascii=False)
+            self.wfile.write(f"data:{event}\r\n\r\n".encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def plainer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _PlainerServer) as server:
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_targets_take_turns_and_no_run_profits_from_an_earlier_one(server):
+    order = []
+
+    def target(algorithm):
+        async def prepare():
+            order.append(algorithm)
+            server.draft_with(algorithm)
+
+        return Target(algorithm, f"{server.url}/v1/", api_key="key", prepare=prepare)
+
+    workload = Workload(prompts=PROMPTS, streams=3, rounds=2, max_tokens=40, ignore_eos=True)
+    results = asyncio.run(measure([target("NONE"), target("NGRAM")], workload))
+
+    assert order[2:] == ["NONE", "NGRAM", "NGRAM", "NONE"] * 2
+    assert not results.tagged
+    runs = results.runs["NGRAM"]
+    assert [len(run.replies) for run in runs] == [3, 6, 3, 6]
+    assert {reply.cached_tokens for run in runs for reply in run.replies} == {0}
+    assert len({reply.accepted_tokens for run in runs[::2] for reply in run.replies}) == 1
+    assert summarize(results).overall["NGRAM"].same_text == 4
+
+
+def test_a_server_without_salts_or_usage_gets_tagged_prompts_and_counted_chunks(server, plainer):
+    targets = [
+        Target("ours", server.url, api_key="key"),
+        Target("theirs", plainer.url, model="m", flush_path="/flush"),
+    ]
+    results = asyncio.run(measure(targets, Workload(prompts=PROMPTS[:1], rounds=2, max_tokens=4)))
+
+    paths, bodies = zip(*plainer.seen[-4:], strict=True)
+    assert paths == ("/flush", "/v1/chat/completions") * 2
+    first, second = (body["messages"][0]["content"] for body in bodies[1::2])
+    assert first != second
+    assert first.endswith(LONG)
+    (reply,) = results.runs["theirs"][0].replies
+    assert (reply.text, reply.tokens) == ("a\u2028bc", 3)
+    assert len(summarize(results).notes) == 2
+
+
+def test_a_refusal_names_the_server_and_the_line(server):
+    too_long = Workload(prompts=[Prompt(messages=[user_message("x" * 600)], line=7)])
+    with pytest.raises(BenchError, match=rf"line 7, {server.url} answered .* 400.*context length"):
+        asyncio.run(measure([Target("a", server.url, api_key="key")], too_long))
+    with pytest.raises(BenchError, match="401"):
+        asyncio.run(measure([Target("a", server.url)], too_long))
+
+
+def test_the_command_prints_tables_or_json(server, tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text('{"prompt": "a", "category": "x"}\n{"prompt": "b", "category": "[y]"}')
+    command = ["bench", f"--prompts={file}", "--api-key=key", "--max-tokens=8", "--ignore-eos"]
+    command += [f"--url=old={server.url}", f"--url=new={server.url}"]
+
+    tables = CliRunner().invoke(app, command).stdout
+    assert all(word in tables for word in ("Decoding", "Prefill", "[y]", "overall", "2/2"))
+    report = json.loads(CliRunner().invoke(app, [*command, "--json", "--raw"]).stdout)
+    assert report["overall"]["new"]["decode_speedup"]["pairs"] == 2
+    assert report["runs"]["old"][0]["replies"][0]["prompt_tokens"] == 1
+
+
+def test_the_command_reports_a_broken_prompt_file(server, tmp_path):
+    (tmp_path / "bad").write_text("\n{")
+    result = CliRunner().invoke(app, ["bench", f"--url={server.url}", f"--prompts={tmp_path}/bad"])
+    assert result.exit_code == 1
+    assert "line 2" in result.stderr

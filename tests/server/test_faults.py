@@ -1,0 +1,132 @@
+import json
+import os
+import signal
+import socket
+from contextlib import contextmanager
+
+import httpx
+import openai
+import pytest
+
+from servers import Server, wait_for
+from tiny_models import VOCAB_SIZE
+
+NAN_TOKEN = VOCAB_SIZE + 2
+ENDLESS = {"prompt": [5], "max_tokens": 99_000, "ignore_eos": True, "temperature": 0}
+
+
+@contextmanager
+def raw_request(server, fields, *, missing_bytes=0):
+    """A client that sends a request and reads nothing."""
+    url, body = httpx.URL(server.url), json.dumps(fields).encode()
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body) + missing_bytes}"
+    )
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect((url.host, url.port))
+        connection.sendall(f"{head}\r\n\r\n".encode() + body)
+        yield connection
+
+
+@contextmanager
+def frozen_engine(server):
+    os.kill(server.engine_pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(server.engine_pid, signal.SIGCONT)
+
+
+def in_flight(server, count):
+    return f"specdecode_requests_in_flight {count}.0" in server.http.get("/metrics").text
+
+
+def assert_cut_short(server, before):
+    stats = server.idle_stats()
+    assert stats.kv_pages_used == 0
+    assert stats.generated_tokens - before.generated_tokens < ENDLESS["max_tokens"]
+    wait_for(lambda: in_flight(server, 0))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_running_and_waiting_sequences(narrow_server, stream):
+    before = narrow_server.idle_stats()
+    with raw_request(narrow_server, ENDLESS | {"stream": stream, "n": 3}):
+        wait_for(lambda: narrow_server.stats().requests_running == 2)
+    assert_cut_short(narrow_server, before)
+
+
+def test_a_client_that_stops_reading_frees_its_cache(narrow_server):
+    before = narrow_server.idle_stats()
+    with raw_request(narrow_server, ENDLESS | {"stream": True, "logprobs": 20}):
+        wait_for(lambda: narrow_server.stats().requests_running)
+        assert_cut_short(narrow_server, before)
+
+
+def test_a_client_that_stops_sending_gets_a_408(narrow_server):
+    with raw_request(narrow_server, {}, missing_bytes=1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_a_full_queue_gets_a_429_with_retry_after(narrow_server):
+    with raw_request(narrow_server, ENDLESS | {"n": 3}):
+        wait_for(lambda: narrow_server.stats().requests_running)
+        with pytest.raises(openai.RateLimitError) as refusal:
+            narrow_server.complete()
+    assert refusal.value.response.headers["Retry-After"] == "1"
+    narrow_server.idle_stats()
+    assert narrow_server.complete(max_tokens=1).choices[0].token_ids
+
+
+def test_nan_logits_fail_that_request_alone(narrow_server):
+    short = ENDLESS | {"max_tokens": 60, "cache_salt": "nan"}
+    expected = narrow_server.complete(**short).choices[0].token_ids
+    with frozen_engine(narrow_server):  # So that they share a batch.
+        healthy = narrow_server.complete(**short, stream=True)
+        poisoned = narrow_server.complete([5, NAN_TOKEN, 6], stream=True)
+    with pytest.raises(openai.APIError, match="not finite"):
+        list(poisoned)
+    assert [i for chunk in healthy for i in chunk.choices[0].token_ids] == expected
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        narrow_server.complete([NAN_TOKEN], temperature=1)
+    assert narrow_server.complete(**short).choices[0].token_ids == expected
+
+
+def test_probes_and_metrics_answer_during_a_long_step(narrow_server):
+    with frozen_engine(narrow_server), narrow_server.complete(stream=True):
+        assert narrow_server.http.get("/health").status_code == 200
+        wait_for(lambda: in_flight(narrow_server, 1))
+
+
+@pytest.mark.parametrize(
+    ("blow", "cause"), [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "no step in")]
+)
+def test_a_dead_or_stuck_engine_fails_open_requests_and_liveness(model_folder, blow, cause):
+    timeout = 0.5 if blow == signal.SIGSTOP else 300
+    with Server(model_folder, "--skip-tokenizer-init", f"--watchdog-timeout={timeout}") as server:
+        os.kill(server.engine_pid, signal.SIGSTOP)
+        stream = server.complete([5], stream=True)
+        os.kill(server.engine_pid, blow)
+        with pytest.raises(openai.APIError, match=cause):
+            list(stream)
+        for path in ("/health", "/ready"):
+            assert server.http.get(path).status_code == 503
+        with pytest.raises(openai.InternalServerError, match=cause):
+            server.complete([5])
+        server.process.terminate()
+        assert server.process.wait() == 1
+
+
+def test_sigterm_turns_readiness_off_finishes_streams_and_exits_0(model_folder):
+    with Server(model_folder, "--skip-tokenizer-init") as server:
+        with frozen_engine(server):
+            stream = server.complete([5], max_tokens=50, ignore_eos=True, stream=True)
+            server.process.terminate()
+            wait_for(lambda: "stopping" in server.log_text())
+            assert httpx.get(f"{server.url}/ready").status_code == 503
+            assert httpx.get(f"{server.url}/health").status_code == 200
+            with pytest.raises(openai.InternalServerError, match="shutting down"):
+                server.complete([5])
+        assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 50
+        assert server.process.wait() == 0

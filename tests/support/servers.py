@@ -1,0 +1,117 @@
+"""A real `specdecode serve` process on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import openai
+from tokenizers import Tokenizer
+
+from specdecode_control import wire
+from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.policy import Band, Policy
+from specdecode_control.stats import Stats
+
+SPECDECODE = str(Path(sys.executable).with_name("specdecode"))
+MODEL = "tiny"
+_PATIENCE_SECONDS = 120
+
+
+def wait_for(condition):
+    """Gives the first true value of `condition()`."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def token_ids(folder, text):
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+
+
+class Server:
+    """A context manager. `ready=False` enters once it listens."""
+
+    def __init__(self, folder, *flags, key=None, env=None, ready=True):
+        self.folder = folder
+        self._key = key
+        self._awaited = "engine_pid" if ready else "url"
+        self._command = [SPECDECODE, "serve", f"--model-path={folder}", "--port=0", "--threads=1"]
+        self._command += [f"--served-model-name={MODEL}", *map(str, flags)]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SPECDECODE_")}
+        self._env = inherited | ({"SPECDECODE_API_KEY": key} if key else {}) | (env or {})
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self._log = stack.enter_context(tempfile.NamedTemporaryFile())
+            self.process = subprocess.Popen(self._command, stderr=self._log, env=self._env)
+            stack.callback(self._kill)
+            started = wait_for(self._started)
+            self.url, self.engine_pid = started["url"], started.get("engine_pid")
+            headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+            self.http, self.admin = (
+                stack.enter_context(httpx.Client(base_url=url, headers=headers, timeout=None))
+                for url in (self.url, started["admin_url"])
+            )
+            self.client = stack.enter_context(
+                openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "-", max_retries=0)
+            )
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error):
+        self._stack.close()
+
+    def log_text(self):
+        return Path(self._log.name).read_text()
+
+    def log_lines(self):
+        return [json.loads(line) for line in self.log_text().split("\n")[:-1]]
+
+    def stats(self):
+        return wire.decode(Stats, self.admin.get("/stats").raise_for_status().content)
+
+    def idle_stats(self):
+        def when_idle():
+            stats = self.stats()
+            return None if stats.requests_running or stats.requests_waiting else stats
+
+        return wait_for(when_idle)
+
+    def draft_with(self, algorithm, source=None, *, steps=12, top_k=3, draft_tokens=16):
+        draft = Draft(algorithm=Algorithm(algorithm), source=source and str(source))
+        policy = Policy(bands=(Band(steps=steps, top_k=top_k, draft_tokens=draft_tokens),))
+        self.admin.put("/drafts", content=wire.encode(Drafts(stable=draft))).raise_for_status()
+        self.admin.put("/policy", content=wire.encode(policy)).raise_for_status()
+
+    def complete(self, prompt="Once upon a time", *, stream=False, **fields):
+        """Greedy, and with token ids, unless `fields` say otherwise."""
+        return self.client.completions.create(
+            model=MODEL, prompt=prompt, stream=stream, extra_body=_with_defaults(fields)
+        )
+
+    def chat(self, messages="Hello", *, stream=False, **fields):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.client.chat.completions.create(
+            model=MODEL, messages=messages, stream=stream, extra_body=_with_defaults(fields)
+        )
+
+    def _started(self):
+        assert self.process.poll() is None, self.log_text()
+        return next((line for line in self.log_lines() if self._awaited in line), None)
+
+    def _kill(self):
+        self.process.kill()  # The engine ends when its socket closes.
+        self.process.wait()
+
+
+def _with_defaults(fields):
+    return {"temperature": 0, "return_token_ids": True} | fields
