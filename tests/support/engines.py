@@ -48,7 +48,7 @@ def job(prompt, max_tokens=24, **fields):
     return Job(prompt=list(prompt), max_tokens=max_tokens, **fields)
 
 
-def run(engine, jobs, before_step=lambda step: None):
+def run(engine, jobs, before_step=lambda step: None, may_crash=False):
     """Each job's outputs, joined into one."""
     results = {each.id: Output(id=each.id) for each in jobs}
     for each in jobs:
@@ -61,6 +61,7 @@ def run(engine, jobs, before_step=lambda step: None):
         for output in engine.step():
             _join(results[output.id], output)
     assert engine.stats().kv_pages_used == 0
+    assert may_crash or not engine.speculator.state.error
     return list(results.values())
 
 
@@ -74,3 +75,18 @@ def _join(total, output):
         setattr(total, name, getattr(total, name) + getattr(output, name))
     total.cached_tokens = output.cached_tokens
     total.finish, total.error = output.finish, output.error
+
+
+def record_trees(engine):
+    """Fills a dict from (job id, text length) to the tree that was proposed there."""
+    trees, propose = {}, engine.speculator.propose
+
+    def recording(plan, band):
+        proposed = propose(plan, band)
+        for work, tree in zip(plan, proposed, strict=True):
+            if work.depth:
+                trees[work.request.job.id, work.end] = tree
+        return proposed
+
+    engine.speculator.propose = recording
+    return trees

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from specdecode_control.drafts import Draft
 from specdecode_control.failures import LoadError, Reason
 from specdecode_runtime.checkpoint.config import Family, ModelConfig, parse_config
 from specdecode_runtime.checkpoint.source import CONFIG_FILE, read_json
@@ -27,6 +28,10 @@ class Kind(Enum):
     EAGLE = "EAGLE"
     EAGLE3 = "EAGLE3"
     MULTI_LAYER = "EAGLE with multi-layer on"
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Kind":
+        return cls.MULTI_LAYER if draft.multi_layer else cls(draft.algorithm)
 
 
 def kind_of(tensors: Iterable[str]) -> Kind:

@@ -12,6 +12,7 @@ from specdecode_runtime.cli.bench import bench
 from specdecode_runtime.cli.flag_groups import expand_groups
 from specdecode_runtime.cli.generate import generate
 from specdecode_runtime.cli.serve import serve
+from specdecode_runtime.cli.train_draft import train_draft
 
 app = typer.Typer(
     help="Run language models with speculative decoding.",
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's table cuts long flag names short.
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (serve, generate, bench):
+for _command in (serve, generate, bench, train_draft):
     app.command()(expand_groups(_command))
 
 

@@ -33,12 +33,21 @@ class SpeculationFlags:
         Option(case_sensitive=False, help="[default: NGRAM, or STANDALONE with a draft model]"),
     ] = None
     speculative_draft_model_path: Annotated[
-        str | None, Option(help="A small model with the target's tokenizer: a hub name or folder.")
+        str | None, Option(help="A small model or an EAGLE head: a hub name or folder.")
     ] = None
     speculative_draft_model_quantization: Annotated[
         Literal["auto", "none", "int8"],
         Option(help="auto is int8 on a CPU. It cannot change the output."),
     ] = Draft.quantization
+    enable_multi_layer_eagle: Annotated[
+        bool, Option("--enable-multi-layer-eagle", help="With EAGLE: one layer for each step.")
+    ] = False
+    speculative_token_map: Annotated[
+        str | None, Option(help="Cuts the draft's head to the ids in this .json or .pt file.")
+    ] = None
+    no_speculative_ngram: Annotated[
+        bool, Option("--no-speculative-ngram", help="Keeps n-gram out of the draft model's tree.")
+    ] = False
     speculative_num_steps: Annotated[
         int | None, Option(help="The tree's depth.  [default: 2 on a CPU, 3 on a GPU]")
     ] = None
@@ -99,7 +108,10 @@ class SpeculationFlags:
             algorithm=self.speculative_algorithm or usual,
             source=source,
             quantization=self.speculative_draft_model_quantization,
+            multi_layer=self.enable_multi_layer_eagle,
+            token_map=self.speculative_token_map,
             ngram=NgramSettings(
+                enabled=not self.no_speculative_ngram,
                 min_match_window=self.speculative_ngram_min_match_window_size,
                 max_match_window=self.speculative_ngram_max_match_window_size,
                 min_breadth=self.speculative_ngram_min_bfs_breadth,

@@ -133,7 +133,7 @@ _LOADERS: dict[Kind, Callable[[_Checkpoint], Drafter]] = {
 
 
 def _model_drafter(draft: Draft, target: Target) -> Drafter:
-    asked = Kind.MULTI_LAYER if draft.multi_layer else Kind(draft.algorithm)
+    asked = Kind.of(draft)
     folder = resolve(draft.source or "", pickles=True)
     with Weights(folder, pickles=True) as weights:
         if (found := kind_of(weights.shapes)) is not asked:

@@ -1,0 +1,101 @@
+"""`specdecode train-draft`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import BadParameter, Option, echo
+
+from specdecode_control.drafts import Algorithm
+from specdecode_control.failures import LoadError
+from specdecode_runtime.cli.model_flags import ModelFlags
+from specdecode_runtime.logs import LEVEL_VARIABLE, configure_logging
+from specdecode_runtime.prompts import PromptFileError
+from specdecode_runtime.training.settings import TrainingError, TrainingSettings
+
+_DEFAULT = TrainingSettings
+
+
+def train_draft(
+    *,
+    algorithm: Annotated[Literal["EAGLE", "EAGLE3"], Option(case_sensitive=False)] = "EAGLE3",
+    enable_multi_layer_eagle: Annotated[
+        bool, Option("--enable-multi-layer-eagle", help="With EAGLE: one layer for each step.")
+    ] = False,
+    prompts: Annotated[Path, Option(help="A prompt file that is like your traffic.")],
+    output: Annotated[Path, Option(help="A new or empty folder for the draft.")],
+    max_minutes: Annotated[
+        float, Option(min=0.01, help="For answering, training and measuring, over all resumes.")
+    ] = _DEFAULT.max_minutes,
+    resume: Annotated[bool, Option("--resume", help="Goes on with the run in --output.")] = False,
+    keep_work: Annotated[
+        bool, Option("--keep-work", help="Keeps OUTPUT/work, to resume later with more minutes.")
+    ] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="Continues the prompts, without the chat template.")
+    ] = False,
+    max_tokens: Annotated[int, Option(min=4, help="The longest answer.")] = _DEFAULT.max_tokens,
+    temperature: Annotated[
+        float, Option(min=0, max=100, help="Of the target's answers. 0 is greedy.")
+    ] = _DEFAULT.temperature,
+    steps: Annotated[
+        int, Option(min=1, max=16, help="Draft steps that training unrolls.")
+    ] = _DEFAULT.steps,
+    epochs: Annotated[
+        int, Option(min=1, help="The most passes over the answers.")
+    ] = _DEFAULT.epochs,
+    batch_tokens: Annotated[
+        int, Option(min=1, help="Answer tokens in one update.")
+    ] = _DEFAULT.batch_tokens,
+    learning_rate: Annotated[
+        float | None, Option(min=1e-8, help="At its peak.  [default: 1 / hidden size]")
+    ] = None,
+    draft_vocab_size: Annotated[
+        int | None, Option(min=2, help="[default: enough for 99% of the answers' tokens]")
+    ] = None,
+    seed: Annotated[
+        int, Option(min=0, max=2**32, help="Of the split, the order and the weights.")
+    ] = _DEFAULT.seed,
+    model: ModelFlags,
+) -> None:
+    """Train an EAGLE, EAGLE-3 or multi-layer draft on the target's own answers."""
+    if enable_multi_layer_eagle and algorithm != "EAGLE":
+        raise BadParameter("--enable-multi-layer-eagle needs --algorithm EAGLE")
+    from specdecode_runtime.training import run
+
+    settings = TrainingSettings(
+        model=model.model_path,
+        algorithm=Algorithm(algorithm),
+        multi_layer=enable_multi_layer_eagle,
+        prompts=prompts,
+        output=output,
+        raw=raw,
+        max_minutes=max_minutes,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        steps=steps,
+        epochs=epochs,
+        batch_tokens=batch_tokens,
+        learning_rate=learning_rate,
+        draft_vocab_size=draft_vocab_size,
+        seed=seed,
+        resume=resume,
+        keep_work=keep_work,
+    )
+    configure_logging(os.getenv(LEVEL_VARIABLE, "warning"))
+    try:
+        report = run.train_draft(settings, model.engine_config())
+    except (LoadError, OSError, PromptFileError, TrainingError) as error:
+        raise SystemExit(str(error)) from None
+
+    length = f"{report.acceptance_length:.2f}" if report.acceptance_length else "unknown"
+    echo(
+        f"Trained for {report.epochs:.1f} epochs on {report.answers} answers "
+        f"({report.answer_tokens} tokens, a vocabulary of {report.draft_vocab_size}) "
+        f"in {report.minutes:.1f} minutes.\n"
+        f"Acceptance length: {length}, on {report.held_back_prompts} held-back prompts with "
+        f"{report.tree_nodes}-node trees and n-gram off.\n"
+        f"Serve it with: --speculative-algorithm {algorithm} "
+        f"{'--enable-multi-layer-eagle ' * enable_multi_layer_eagle}"
+        f"--speculative-draft-model-path {output}"
+    )

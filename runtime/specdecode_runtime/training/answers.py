@@ -1,0 +1,144 @@
+"""Has the target answer the prompts, and records its hidden states as it does so."""
+
+import logging
+import shutil
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.policy import Band
+from specdecode_runtime.engine.engine import Engine
+from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.engine.span import slot_of
+from specdecode_runtime.engine.target import Target
+from specdecode_runtime.prompts import Prompt
+from specdecode_runtime.speculative.drafter import Drafter, Kept
+from specdecode_runtime.speculative.features import FeatureStore
+from specdecode_runtime.speculative.tree import NO_TREE, Tree
+from specdecode_runtime.training.progress import progress_bar
+from specdecode_runtime.training.questions import Asker
+from specdecode_runtime.training.samples import Sample, read_samples, write_shard
+from specdecode_runtime.training.settings import TrainingError
+from specdecode_runtime.training.workspace import Workspace
+
+_log = logging.getLogger(__name__)
+
+_SHARE_OF_TIME = 0.4
+_QUEUED_JOBS = 16
+_SHARD_TOKENS = 8192
+_DISK_RESERVE_BYTES = 4 << 30
+
+
+class _Recorder(Drafter):
+    """Proposes nothing. It sees what the trained draft will see, prefix-cache hits included."""
+
+    def __init__(self, target: Target, taps: tuple[int, ...]) -> None:
+        config = target.model.config
+        self.taps = (*taps, config.layers)
+        self._target = target
+        width = len(self.taps) * config.hidden_size
+        self._store = FeatureStore(target, self.taps, partial(torch.cat, dim=1), width)
+        self.seen: dict[str, tuple[Request, Sequence[int], int]] = {}
+        """By job: the request, its pages, and how many tokens they hold."""
+
+    def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
+        return [NO_TREE] * len(plan)
+
+    def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
+        self._store.observe(kept, taps)
+        for request in (each.request for each in kept):
+            self.seen[request.job.id] = request, request.pages, request.computed
+
+    def release(self, request: Request, *, finished: bool) -> None:
+        self._store.forget(request)
+        if not finished:
+            self.seen.pop(request.job.id, None)
+
+    def take(self, job_id: str) -> Sample:
+        """Must come before the next step, which may use the pages again."""
+        request, pages, length = self.seen.pop(job_id)
+        model, size = self._target.model, self._target.pool.page_size
+        rows = self._store.read([slot_of(pages, size, index) for index in range(length)])
+        features, last = rows.tensor_split([-model.config.hidden_size], 1)
+        return Sample(
+            question=int(job_id),
+            prompt_length=len(request.job.prompt),
+            tokens=torch.tensor(request.tokens[:length]),
+            features=features.to("cpu", torch.bfloat16),
+            states=model.kernels.rms_norm(last.contiguous(), model.norm).to("cpu", torch.bfloat16),
+        )
+
+
+class Answering:
+    def __init__(
+        self, engine: Engine, asker: Asker, workspace: Workspace, taps: tuple[int, ...]
+    ) -> None:
+        self._engine = engine
+        self._asker = asker
+        self._workspace = workspace
+        self._recorder = _Recorder(engine.target, taps)
+        self._open: dict[str, Prompt] = {}
+        self._unsaved: list[Sample] = []
+        self._disk_is_short = False
+
+    def run(self, prompts: Sequence[Prompt]) -> None:
+        """Until the prompts, this stage's time or the disk run out."""
+        engine, workspace = self._engine, self._workspace
+        done = {sample.question for sample in read_samples(workspace.folder)}
+        queue = deque(entry for entry in enumerate(prompts) if entry[0] not in done)
+        stand_in = Draft(algorithm=Algorithm.NGRAM)
+        engine.speculator.install(Drafts(stable=stand_in), {stand_in: self._recorder})
+        with progress_bar("Answering", workspace.seconds_until(_SHARE_OF_TIME)) as show:
+            while (queue or engine.busy) and not self._must_stop():
+                while queue and len(engine.scheduler.waiting) < _QUEUED_JOBS:
+                    self._ask(*queue.popleft())
+                for output in engine.step():
+                    if output.finish:
+                        self._finish(output.id, output.error)
+                if error := engine.speculator.state.error:
+                    raise TrainingError(f"recording the target's states failed: {error}")
+                if sum(len(sample.tokens) for sample in self._unsaved) > _SHARD_TOKENS:
+                    self._save()
+                answered = len(prompts) - len(queue) - len(self._open)
+                show(answered / len(prompts), f"{answered} of {len(prompts)} prompts")
+        self._cut_short()
+        self._save()
+
+    def _must_stop(self) -> bool:
+        workspace = self._workspace
+        out_of_time = workspace.seconds_until(_SHARE_OF_TIME) < 0
+        return out_of_time or workspace.interrupted or self._disk_is_short
+
+    def _ask(self, number: int, prompt: Prompt) -> None:
+        if job := self._asker.job(number, prompt):
+            self._engine.add(job)
+            self._open[job.id] = prompt
+
+    def _finish(self, job_id: str, error: str | None) -> None:
+        prompt = self._open.pop(job_id)
+        if error:
+            raise TrainingError(f"the target could not answer line {prompt.line}: {error}")
+        request = self._recorder.seen[job_id][0]
+        self._unsaved.append(self._recorder.take(job_id))
+        if turn := self._asker.next_turn(prompt, request.tokens[len(request.job.prompt) :]):
+            self._ask(int(job_id), turn)
+
+    def _cut_short(self) -> None:
+        """The start of an answer is as good to learn from. A resumed run asks again instead."""
+        if not self._workspace.interrupted:
+            self._unsaved += map(self._recorder.take, list(self._recorder.seen))
+        for job_id in self._open:
+            self._engine.end(job_id)
+
+    def _save(self) -> None:
+        if usable := [sample for sample in self._unsaved if len(sample.answer)]:
+            write_shard(self._workspace.folder, usable)
+        self._unsaved = []
+        self._workspace.save()
+        if shutil.disk_usage(self._workspace.folder).free < _DISK_RESERVE_BYTES:
+            _log.warning("the disk is nearly full, so the remaining prompts get no answer")
+            self._disk_is_short = True

@@ -1,0 +1,36 @@
+"""Measures a draft's acceptance in the real engine, loaded from the files that were written."""
+
+from collections.abc import Sequence
+
+from specdecode_control.drafts import Draft, Drafts
+from specdecode_control.policy import Band, Policy
+from specdecode_control.stats import Acceptance
+from specdecode_runtime.engine.engine import Engine
+from specdecode_runtime.engine.messages import Job
+from specdecode_runtime.training.progress import progress_bar
+from specdecode_runtime.training.workspace import Workspace
+
+TREE = Band(steps=4, top_k=3, draft_tokens=8)
+_SHARE_OF_TIME = 0.98
+_JOBS_AT_ONCE = 4  # Few, so that a measurement that is cut short is of whole answers.
+
+
+def evaluate(
+    engine: Engine, draft: Draft, jobs: Sequence[Job], workspace: Workspace
+) -> tuple[Acceptance, int]:
+    """Also gives how many jobs were asked before time ran out."""
+    engine.flush()
+    engine.use(Drafts(stable=draft))
+    engine.speculator.policy = Policy(bands=(TREE,))
+    asked = 0
+    with progress_bar("Measuring", workspace.seconds_until(_SHARE_OF_TIME)) as show:
+        while asked < len(jobs) and not workspace.interrupted:
+            for job in jobs[asked : asked + _JOBS_AT_ONCE]:
+                engine.add(job)
+                asked += 1
+            while engine.busy and not workspace.interrupted:
+                engine.step()
+            show(asked / len(jobs), f"{asked} of {len(jobs)} held-back prompts")
+            if workspace.seconds_until(_SHARE_OF_TIME) < 0:
+                break
+    return engine.stats().acceptance.get(draft.name, Acceptance()), asked

@@ -1,0 +1,74 @@
+"""Turns a prompt file's lines into jobs, and holds some back for the final measurement."""
+
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+from specdecode_runtime.engine.messages import Job, Sampling
+from specdecode_runtime.prompts import Prompt, user_message
+from specdecode_runtime.server.errors import ApiError
+from specdecode_runtime.server.tokenizer import Tokenizer
+from specdecode_runtime.training.settings import TrainingError, TrainingSettings
+
+_log = logging.getLogger(__name__)
+
+_HELD_BACK_SHARE = 0.05
+_MAX_HELD_BACK = 32
+_MIN_ANSWER_TOKENS = 4
+
+
+def split(prompts: Sequence[Prompt], seed: int) -> tuple[list[Prompt], list[Prompt]]:
+    """Those to train on, and those held back. A repeated prompt counts once, so none is in both."""
+    distinct = list({ascii((each.messages, each.follow_ups)): each for each in prompts}.values())
+    if len(distinct) < 2:
+        raise TrainingError("training needs at least 2 different prompts, since it holds some back")
+    random.Random(seed).shuffle(distinct)
+    held = min(max(int(len(distinct) * _HELD_BACK_SHARE), 1), _MAX_HELD_BACK)
+    return distinct[held:], distinct[:held]
+
+
+class Asker:
+    def __init__(self, tokenizer: Tokenizer, settings: TrainingSettings, context: int) -> None:
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._context = context
+        if not settings.raw and not tokenizer.template:
+            raise TrainingError("the model has no chat template; add --raw to continue plain text")
+
+    def job(self, number: int, prompt: Prompt) -> Job | None:
+        """None for a prompt that leaves no room for an answer."""
+        settings, tokens = self._settings, self.encode(prompt)
+        room = self._context - len(tokens)
+        if room < _MIN_ANSWER_TOKENS:
+            _log.warning(
+                "line %d is left out: it takes %d of the context's %d tokens",
+                *(prompt.line, len(tokens), self._context),
+            )
+            return None
+        return Job(
+            id=str(number),
+            prompt=tokens,
+            max_tokens=min(settings.max_tokens, room),
+            sampling=Sampling(temperature=settings.temperature, seed=settings.seed, choice=number),
+        )
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        raw = self._settings.raw
+        try:
+            text = prompt.text if raw else self._tokenizer.render_chat(prompt.messages, None, {})
+        except ApiError as error:
+            raise TrainingError(f"{self._settings.prompts}, line {prompt.line}: {error}") from None
+        if text is None:
+            raise TrainingError(
+                f"{self._settings.prompts}, line {prompt.line}: --raw cannot take a conversation"
+            )
+        return self._tokenizer.encode(text, add_special_tokens=raw)
+
+    def next_turn(self, prompt: Prompt, answer: Sequence[int]) -> Prompt | None:
+        if not prompt.follow_ups:
+            return None
+        words = (token for token in answer if token not in self._tokenizer.special_ids)
+        text = b"".join(map(self._tokenizer.token_bytes, words)).decode(errors="replace")
+        said = [{"role": "assistant", "content": text}, user_message(prompt.follow_ups[0])]
+        return replace(prompt, messages=prompt.messages + said, follow_ups=prompt.follow_ups[1:])

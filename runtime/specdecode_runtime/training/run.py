@@ -1,0 +1,132 @@
+"""Answer, train, write, measure."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from specdecode_control.drafts import Draft, NgramSettings
+from specdecode_runtime.checkpoint.draft_layout import Kind, default_taps
+from specdecode_runtime.checkpoint.source import resolve
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.engine import Engine
+from specdecode_runtime.engine.resources import usable_cores
+from specdecode_runtime.prompts import read_prompts
+from specdecode_runtime.server.checkpoint_defaults import eos_token_ids
+from specdecode_runtime.server.tokenizer import Tokenizer
+from specdecode_runtime.training.answers import Answering
+from specdecode_runtime.training.evaluation import TREE, evaluate
+from specdecode_runtime.training.export import export
+from specdecode_runtime.training.questions import Asker, split
+from specdecode_runtime.training.samples import read_samples
+from specdecode_runtime.training.settings import TrainingError, TrainingSettings
+from specdecode_runtime.training.student import Student
+from specdecode_runtime.training.trainer import CHECKPOINT_FILE, Trainer
+from specdecode_runtime.training.workspace import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    answers: int
+    answer_tokens: int
+    epochs: float
+    draft_vocab_size: int
+    held_back_prompts: int
+    tree_nodes: int
+    acceptance_length: float | None
+    minutes: float
+
+
+def train_draft(settings: TrainingSettings, config: EngineConfig) -> Report:
+    draft = Draft(
+        algorithm=settings.algorithm,
+        source=str(settings.output.resolve()),
+        multi_layer=settings.multi_layer,
+        ngram=NgramSettings(enabled=False),
+    )
+    kind = Kind.of(draft)
+    prompts, held_back = split(read_prompts(settings.prompts), settings.seed)
+    workspace = Workspace(settings, [(each.messages, each.follow_ups) for each in prompts])
+    engine, asker = _load(settings, config)
+    for prompt in prompts:  # A faulty line must show now, and not an hour in.
+        asker.encode(prompt)
+    jobs = [job for number, each in enumerate(held_back) if (job := asker.job(number, each))]
+    target = engine.target.model
+
+    workspace.save()
+    with _stopping_on_signals(workspace):
+        if not (workspace.folder / CHECKPOINT_FILE).is_file():
+            layers = target.config.layers
+            taps = default_taps(layers) if kind is Kind.EAGLE3 else (layers,)
+            Answering(engine, asker, workspace, taps).run(prompts)
+        _stop_if_interrupted(workspace)
+        if not (samples := read_samples(workspace.folder)):
+            raise TrainingError("the target gave no answer to train on in the time allowed")
+        with _torch_threads(config.threads or usable_cores()):
+            student = Student(kind, target, samples, settings)
+            trainer = Trainer(student, samples, settings, workspace)
+            trainer.run()
+        _stop_if_interrupted(workspace)
+        export(student, settings.output)
+        acceptance, asked = evaluate(engine, draft, jobs, workspace)
+        _stop_if_interrupted(workspace)
+
+    if not settings.keep_work:
+        workspace.remove()
+    return Report(
+        answers=len(samples),
+        answer_tokens=sum(len(sample.answer) for sample in samples),
+        epochs=trainer.samples_seen / len(samples),
+        draft_vocab_size=len(student.vocabulary),
+        held_back_prompts=asked,
+        tree_nodes=TREE.draft_tokens,
+        acceptance_length=acceptance.length,
+        minutes=workspace.seconds / 60,
+    )
+
+
+def _load(settings: TrainingSettings, config: EngineConfig) -> tuple[Engine, Asker]:
+    folder = resolve(settings.model)
+    eos = eos_token_ids(folder)
+    engine = Engine(replace(config, folder=folder, eos_token_ids=eos))
+    if (settings.draft_vocab_size or 0) > engine.info.vocab_size:
+        raise TrainingError(
+            f"--draft-vocab-size {settings.draft_vocab_size} is above the target's "
+            f"{engine.info.vocab_size} tokens"
+        )
+    return engine, Asker(Tokenizer(folder, eos), settings, engine.info.context_length)
+
+
+def _stop_if_interrupted(workspace: Workspace) -> None:
+    if workspace.interrupted:
+        raise TrainingError("stopped and saved; run the same command with --resume to go on")
+
+
+@contextmanager
+def _stopping_on_signals(workspace: Workspace) -> Iterator[None]:
+    """An exception could land in the middle of an update, so a signal only sets a flag."""
+
+    def interrupt(*_: object) -> None:
+        workspace.interrupted = True
+
+    earlier = {
+        number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """The C++ kernels have their own pool, and leave torch one thread."""
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)

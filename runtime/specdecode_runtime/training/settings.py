@@ -1,0 +1,31 @@
+"""What a training run is asked to do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from specdecode_control.drafts import Algorithm
+
+
+class TrainingError(Exception):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    model: str
+    algorithm: Algorithm
+    multi_layer: bool = False
+    prompts: Path
+    output: Path
+    raw: bool = False
+    max_minutes: float = 60
+    max_tokens: int = 256
+    temperature: float = 0.0
+    steps: int = 3
+    epochs: int = 20
+    batch_tokens: int = 512
+    learning_rate: float | None = None
+    draft_vocab_size: int | None = None
+    seed: int = 0
+    resume: bool = False
+    keep_work: bool = False

@@ -1,0 +1,109 @@
+"""A draft in training: its network, its vocabulary, and what it is marked on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, smooth_l1_loss
+
+from specdecode_runtime.checkpoint.draft_layout import Kind
+from specdecode_runtime.models.decoder import Decoder
+from specdecode_runtime.models.rotary import rotation_table
+from specdecode_runtime.training import networks
+from specdecode_runtime.training.networks import Blueprint, Network, Text
+from specdecode_runtime.training.samples import Sample
+from specdecode_runtime.training.settings import TrainingSettings
+
+_NETWORKS: dict[Kind, Callable[[Blueprint], Network]] = {
+    Kind.EAGLE: networks.Eagle,
+    Kind.EAGLE3: networks.Eagle3,
+    Kind.MULTI_LAYER: networks.MultiLayerEagle,
+}
+_VOCABULARY_COVERAGE = 0.99
+_MAX_VOCABULARY = 32000
+_SAMPLES_FOR_SCALES = 64
+# A later step counts less, since it is reached only if the earlier ones were right.
+_STEP_DISCOUNT = 0.8
+# A draft is accepted for the target's favourite, so it learns from a sharpened target.
+_TARGET_SHARPNESS = 2.0
+# Matching the target's state teaches far more per token than matching its choice.
+_STATE_LOSS_WEIGHT = 4.0
+
+
+def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int | None) -> Tensor:
+    """In rising order of id. Without a count, enough to cover nearly all of the answers."""
+    counts = torch.cat([sample.answer for sample in samples]).bincount(minlength=vocab_size)
+    ranked = counts.sort(descending=True, stable=True)
+    if count is None:
+        covered = ranked.values.cumsum(0) / counts.sum()
+        count = min(int((covered < _VOCABULARY_COVERAGE).sum()) + 1, _MAX_VOCABULARY)
+    return ranked.indices[:count].sort().values
+
+
+def _inverse_size(rows: Tensor) -> Tensor:
+    size = rows.float().square().mean(0).sqrt()
+    return 1 / size.clamp(min=0.01 * float(size.mean()))
+
+
+class Student:
+    """Its head is rows of the target's, and stays frozen."""
+
+    def __init__(
+        self, kind: Kind, target: Decoder, samples: Sequence[Sample], settings: TrainingSettings
+    ) -> None:
+        self.kind = kind
+        self.device = device = target.kernels.device
+        layers = settings.steps if kind is Kind.MULTI_LAYER else 1
+        self.config = config = replace(target.config, windows=(0,) * layers)
+        self.vocabulary = frequent_tokens(samples, config.vocab_size, settings.draft_vocab_size)
+        self.head = target.head.rows(self.vocabulary.to(device))
+        self._embedding = target.embedding
+        longest = max(len(sample.tokens) for sample in samples)
+        self._rotation = rotation_table(config.rope, config.head_dim, longest).to(device)
+
+        # The prompt is left out: its first token's states are thousands of times the usual size.
+        some = samples[:_SAMPLES_FOR_SCALES]
+        features = torch.cat([self._features(each)[each.prompt_length :] for each in some])
+        states = torch.cat([each.states[each.prompt_length :] for each in some])
+        self._state_scale = _inverse_size(states).to(device)
+        embedded = target.embedding.rows(self.vocabulary.to(device))
+        torch.manual_seed(settings.seed)
+        blueprint = Blueprint(
+            config,
+            settings.steps,
+            target.norm.weight.cpu(),
+            _inverse_size(features),
+            float(embedded.square().mean().rsqrt()),
+        )
+        self.network = _NETWORKS[kind](blueprint).to(device)
+
+    def predict(self, sample: Sample) -> Iterator[Tensor]:
+        return self.network.unroll(
+            Text(
+                self._embedding.rows(sample.tokens[1:].to(self.device)),
+                self._features(sample)[:-1].to(self.device, torch.float32),
+                self._rotation,
+                sample.prompt_length - 1,
+            )
+        )
+
+    def mark(self, sample: Sample) -> tuple[Tensor, int]:
+        """The loss, summed over the answer, and how many first guesses were right."""
+        states = sample.states[sample.prompt_length :].to(self.device, torch.float32)
+        wanted = (states @ self.head.T * _TARGET_SHARPNESS).softmax(1)
+        loss, right = torch.zeros((), device=self.device), 0
+        for step, predicted in enumerate(self.predict(sample)):
+            logits = predicted @ self.head.T
+            error = (predicted - states[step:]) * self._state_scale
+            state_loss = smooth_l1_loss(error, torch.zeros_like(error), reduction="sum")
+            loss = loss + _STEP_DISCOUNT**step * (
+                cross_entropy(logits, wanted[step:], reduction="sum")
+                + _STATE_LOSS_WEIGHT * state_loss / states.shape[1]
+            )
+            if not step:
+                right = int((logits.argmax(1) == wanted.argmax(1)).sum())
+        return loss, right
+
+    def _features(self, sample: Sample) -> Tensor:
+        return sample.states if self.kind is Kind.EAGLE else sample.features

@@ -1,0 +1,68 @@
+import random
+
+import pytest
+
+from engines import CHAIN, job, model_draft, prompt_of, run, run_one, start
+from specdecode_runtime.engine.messages import Sampling
+from specdecode_runtime.speculative.calibration import Calibration
+from specdecode_runtime.speculative.standalone import StandaloneDrafter
+from tiny_drafts import TARGET, VOCAB
+
+VARIED = Sampling(temperature=2.0)
+
+
+def predicted_job(seed=0):
+    fields = {"prompt": prompt_of(20, seed, VOCAB), "max_tokens": 120, "sampling": VARIED}
+    return job(**fields, prediction=run_one(start(TARGET), job(**fields)).tokens)
+
+
+def test_the_merged_tree_takes_each_source_where_it_is_right(drafts):
+    # The model knows only even tokens, and the prediction only every other stretch.
+    one = predicted_job()
+    one.prediction[:] = [0 if at // 20 % 2 else token for at, token in enumerate(one.prediction)]
+    model = drafts["token map"]
+    merged = model_draft("STANDALONE", model.source, merged=True, token_map=model.token_map)
+    accepted = [
+        run_one(start(TARGET, d, CHAIN), one).accepted for d in (drafts["ngram"], model, merged)
+    ]
+    assert accepted[2] > max(accepted[:2])
+
+
+def test_a_long_confident_match_skips_the_draft_model(drafts, monkeypatch):
+    passes, real = [], StandaloneDrafter._pass
+    monkeypatch.setattr(StandaloneDrafter, "_pass", lambda *args: passes.append(1) or real(*args))
+    engine = start(TARGET, drafts["merged standalone"], CHAIN)
+    run_one(engine, predicted_job(1))  # Earns the n-gram drafter its trust.
+    passes.clear()
+    assert run_one(engine, predicted_job()).accepted > 85
+    assert len(passes) < 10  # Of 90, were the model to run in every step.
+
+
+@pytest.mark.parametrize(("claimed", "true"), [(0.9, 0.3), (0.4, 0.8), (0.6, 0.6)])
+def test_calibration_finds_the_true_rate(claimed, true):
+    calibration, chance = Calibration(sources=2), random.Random(0)
+    estimates = []
+    for _ in range(2000):
+        estimate = calibration.estimate([[claimed, 0]], sampled=False)
+        estimate.learn(0 if chance.random() < true else None)
+        estimates += estimate.probabilities
+    assert estimates[0] == pytest.approx(claimed)
+    assert sum(estimates[1000:]) / 1000 == pytest.approx(true, abs=0.04)
+
+
+def test_calibration_learns_which_source_wins_a_disagreement():
+    calibration, rivals = Calibration(sources=2), [[0.9, 0], [0, 0.5]]
+    for _ in range(200):
+        calibration.estimate(rivals, sampled=False).learn(1)
+    loud, quiet = calibration.estimate(rivals, sampled=False).probabilities
+    assert loud < 0.1 < 0.8 < quiet < 1 - loud
+    assert calibration.estimate([[0.9, 0]], sampled=False).probabilities == [pytest.approx(0.9)]
+
+
+@pytest.mark.parametrize("name", ["standalone", "token map"])
+def test_sampling_keeps_acceptance_since_the_draft_shares_the_noise(drafts, name):
+    def accepted(sampling):
+        batch = [job(prompt_of(9, seed, VOCAB), 40, sampling=sampling) for seed in range(8)]
+        return sum(result.accepted for result in run(start(TARGET, drafts[name], CHAIN), batch))
+
+    assert accepted(Sampling(temperature=1.5, seed=1)) > 0.75 * accepted(Sampling()) > 0

@@ -1,0 +1,57 @@
+from engines import CHAIN, job
+from specdecode_control.policy import NO_SPECULATION
+from specdecode_runtime.cache.pages import PagePool
+from specdecode_runtime.engine.request import Request
+from specdecode_runtime.engine.scheduler import Scheduler
+
+PLAIN = NO_SPECULATION.bands[0]
+
+
+def scheduler_of(pages=100, max_running=8, chunk_size=16, **prompts):
+    pool = PagePool(pages, 4)
+    scheduler = Scheduler(pool, max_running=max_running, chunk_size=chunk_size, prefix_cache=True)
+    for name, prompt in prompts.items():
+        scheduler.add(Request(job(prompt, 50, id=name)))
+    return scheduler
+
+
+def step(scheduler, band=PLAIN):
+    scheduler.make_room()
+    scheduler.admit()
+    plan = scheduler.plan(band)
+    for work in plan:
+        scheduler.advance(work.request, work.end)
+        if work.end == len(work.request.tokens):
+            work.request.tokens.append(0)
+    return [(work.request.job.id, work.start, work.end, work.depth) for work in plan]
+
+
+def test_decodes_and_prompt_chunks_share_a_step():
+    scheduler = scheduler_of(short=[1] * 6, long=[2] * 30)
+    assert step(scheduler, CHAIN) == [("short", 0, 6, 0), ("long", 0, 10, 0)]
+    assert step(scheduler, CHAIN) == [("short", 6, 7, 3), ("long", 10, 26, 0)]
+
+
+def test_no_more_than_the_limit_run():
+    assert len(step(scheduler_of(max_running=2, a=[1], b=[2], c=[3]))) == 2
+
+
+def test_the_newest_is_preempted_and_returns_before_later_arrivals():
+    scheduler = scheduler_of(pages=4, old=[1] * 4, new=[2] * 4, later=[3] * 12)
+    while len(step(scheduler)) == 2:
+        pass
+    assert (list(scheduler.running), list(scheduler.waiting)) == (["old"], ["new", "later"])
+    scheduler.remove("old")
+    assert step(scheduler)[0][0] == "new"
+
+
+def test_a_tree_never_preempts():
+    scheduler = scheduler_of(pages=3, a=[1] * 3, b=[2] * 3)
+    step(scheduler)
+    assert step(scheduler, CHAIN) == [("a", 3, 4, 3), ("b", 3, 4, 0)]
+
+
+def test_equal_prompts_share_one_prefill():
+    scheduler = scheduler_of(chunk_size=64, a=range(10), b=range(10))
+    assert step(scheduler) == [("a", 0, 10, 0)]
+    assert step(scheduler) == [("a", 10, 11, 0), ("b", 8, 10, 0)]

@@ -1,0 +1,181 @@
+import json
+import os
+import random
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from engines import CHAIN, job, model_draft, record_trees, run_one, start
+from specdecode_control.drafts import Algorithm
+from specdecode_runtime.checkpoint.draft_layout import Kind
+from specdecode_runtime.cli import app
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.prompts import Prompt, user_message
+from specdecode_runtime.training.answers import Answering
+from specdecode_runtime.training.questions import split
+from specdecode_runtime.training.run import train_draft
+from specdecode_runtime.training.samples import read_samples
+from specdecode_runtime.training.settings import TrainingError, TrainingSettings
+from specdecode_runtime.training.student import Student
+from specdecode_runtime.training.trainer import Trainer
+from tiny_drafts import FIXTURE
+from tiny_models import edit_weights, write_model
+
+ENGINE = EngineConfig(folder=FIXTURE, device="cpu", threads=1, max_total_tokens=4096)
+KINDS = {
+    Kind.EAGLE: {"algorithm": Algorithm.EAGLE},
+    Kind.EAGLE3: {"algorithm": Algorithm.EAGLE3},
+    Kind.MULTI_LAYER: {"algorithm": Algorithm.EAGLE, "multi_layer": True},
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    def tame(tensors):  # A wholly random model is too chaotic to learn in seconds.
+        for name in tensors:
+            tensors[name] *= 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+
+    folder = write_model(tmp_path_factory.mktemp("target"), "qwen3", num_hidden_layers=6)
+    edit_weights(folder, tame)
+    return folder
+
+
+@pytest.fixture
+def settings(model, tmp_path):
+    words = random.Random(0)
+    lines = [{"prompt": "".join(words.choices("abcdefgh ", k=12))} for _ in range(60)]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return TrainingSettings(
+        model=str(model),
+        algorithm=Algorithm.EAGLE3,
+        prompts=tmp_path / "prompts.jsonl",
+        output=tmp_path / "draft",
+        max_tokens=24,
+        epochs=1,
+        batch_tokens=48,
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_a_trained_draft_is_accepted_and_drafts_as_it_was_trained(model, settings, kind):
+    settings = replace(settings, **KINDS[kind], epochs=4, keep_work=True)
+    report = train_draft(settings, ENGINE)
+    assert (report.held_back_prompts, report.tree_nodes) == (3, 8)
+    assert report.acceptance_length > 1.5
+
+    files = {} if kind is Kind.EAGLE3 else {"token_map": str(settings.output / "token_map.json")}
+    draft = model_draft(
+        settings.algorithm, settings.output, multi_layer=settings.multi_layer, **files
+    )
+    engine, samples = start(model, draft, CHAIN), read_samples(settings.output / "work")
+    student = Student(kind, engine.target.model, samples, settings)
+    student.network.load_state_dict(torch.load(settings.output / "work/checkpoint.pt")["network"])
+    trees, deep_steps = record_trees(engine), 0
+    for sample in samples[:12]:
+        one = job(sample.tokens[: sample.prompt_length].tolist(), 6)
+        answer = run_one(engine, one).tokens
+        tree = trees[one.id, sample.prompt_length + 1]
+        reach = 1.0
+        for step, predicted in enumerate(student.predict(sample)):
+            shares = (student.head @ predicted[0].detach()).softmax(0)
+            reach *= float(shares[student.vocabulary == tree.tokens[step]])
+            assert tree.probabilities[step] == pytest.approx(reach, abs=0.02)
+            deep_steps += step == 2
+            if tree.tokens[step] != answer[step + 1]:
+                break  # Training is fed the right token, and the drafter its own guess.
+    assert deep_steps
+
+
+@pytest.mark.parametrize("algorithm", ["eagle", "eagle3"])
+def test_the_command_writes_the_published_layout(model, settings, algorithm):
+    flags = f"--prompts {settings.prompts} --output {settings.output} --algorithm {algorithm}"
+    tiny = "--max-tokens 8 --epochs 1 --threads 1 --max-minutes 5 --draft-vocab-size 40"
+    result = CliRunner().invoke(app, f"train-draft --model-path {model} {flags} {tiny}")
+    assert result.exit_code == 0, result.output
+    assert "on 3 held-back prompts" in result.stdout
+    assert "Training: " in result.stderr
+    assert {path.name for path in settings.output.iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "token_map.json",
+    }
+    ours = load_file(settings.output / "model.safetensors")
+    theirs = load_file(FIXTURE / algorithm / "model.safetensors")
+    assert set(ours) == set(theirs) - {"embed_tokens.weight"}
+    assert len(json.loads((settings.output / "token_map.json").read_text())) == 40
+
+
+def interrupt_at(monkeypatch, owner, method, call):
+    real, calls = getattr(owner, method), []
+
+    def interrupting(*arguments):
+        calls.append(1)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, method, interrupting)
+    return calls
+
+
+def test_a_run_stopped_in_training_resumes_to_the_same_weights(settings, tmp_path, monkeypatch):
+    train_draft(replace(settings, output=tmp_path / "whole"), ENGINE)
+    interrupt_at(monkeypatch, Trainer, "_update", 9)
+    with pytest.raises(TrainingError, match="--resume"):
+        train_draft(settings, ENGINE)
+    with pytest.raises(TrainingError, match="holds an earlier run"):
+        train_draft(settings, ENGINE)
+    with pytest.raises(TrainingError, match="started with steps 3, not 2"):
+        train_draft(replace(settings, resume=True, steps=2), ENGINE)
+    train_draft(replace(settings, resume=True), ENGINE)
+    whole, resumed = (
+        load_file(f / "model.safetensors") for f in (tmp_path / "whole", settings.output)
+    )
+    torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+
+
+def test_a_run_stopped_in_answering_asks_nothing_twice(settings, monkeypatch):
+    engine = replace(ENGINE, max_running_requests=4)
+    finished = interrupt_at(monkeypatch, Answering, "_finish", 20)
+    with pytest.raises(TrainingError, match="--resume"):
+        train_draft(settings, engine)
+    assert 20 <= len(finished) < 30
+    report = train_draft(replace(settings, resume=True), engine)
+    assert len(finished) == report.answers == 57
+
+
+def test_every_turn_of_a_conversation_is_answered(settings):
+    settings.prompts.write_text('{"turns": ["a", "b", "c"]}\n{"turns": ["d", "e", "f"]}')
+    assert train_draft(settings, ENGINE).answers == 3
+
+
+def test_a_repeated_prompt_is_never_both_trained_on_and_held_back():
+    prompts = [Prompt(messages=[user_message(str(line % 3))], line=line) for line in range(90)]
+    trained, held_back = split(prompts, seed=0)
+    assert sorted(each.text for each in trained + held_back) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "changes", "message"),
+    [
+        (['{"prompt": "a"}'] * 2, {}, "at least 2 different prompts"),
+        (['{"prompt": "a"}', '{"turns": ["a", "b"]}'], {"raw": True}, "line 2: --raw"),
+        (None, {"resume": True}, "no run to resume"),
+        (None, {"draft_vocab_size": 999}, "999 is above the target's 259"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(settings, lines, changes, message):
+    if lines:
+        settings.prompts.write_text("\n".join(lines))
+    with pytest.raises(TrainingError, match=message):
+        train_draft(replace(settings, **changes), ENGINE)
+    assert not settings.output.exists()
+
+
+def test_a_folder_with_other_files_is_never_written_to(model, settings):
+    with pytest.raises(TrainingError, match="not an empty folder"):
+        train_draft(replace(settings, output=model), ENGINE)
