@@ -5,6 +5,8 @@ import pytest
 
 from cluster import OPERATOR_NAMESPACE, Deployed, kubectl, manifest
 
+collect_ignore = ["cache", "state", "tools"]  # Whole file systems, with links back to their roots.
+
 
 def pytest_sessionstart():
     # Anywhere else, kubectl might reach a cluster that matters.

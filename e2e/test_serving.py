@@ -117,6 +117,27 @@ def test_a_first_draft_that_is_missing_leaves_a_pod_serving_behind_its_api_key(n
         stream(deployed, "sesame", max_tokens=300)
 
 
+def test_a_rolling_update_to_a_draft_on_a_claim_drops_no_request(deploy):
+    deployed = deploy(speculation={"algorithm": "NONE"})
+    deployed.wait_until_ready()
+    before, expected = deployed.processes(), answers(deployed)
+    cache = REPO / "e2e/cache/models"
+    (folder,) = cache.glob("*SmolLM2-135M-Instruct/snapshots/*")
+    source = f"pvc://model-cache/{folder.relative_to(cache)}"
+    overlay = {"metadata": {"labels": {"edited": "true"}}}
+    speculation = {"algorithm": "STANDALONE", "draft": {"source": source}}
+    deployed.edit(speculation=speculation, podTemplate=overlay)
+
+    def has_drafted():
+        assert answers(deployed) == expected
+        status = deployed.status
+        return status["rollout"]["stable"] == source and status["speculation"].get("acceptLength")
+
+    eventually(has_drafted)
+    deployed.wait_until_ready()
+    assert deployed.processes().isdisjoint(before)
+
+
 def test_a_pod_that_is_deleted_finishes_its_stream(deploy):
     # Without the pause that lets it leave the Service, SIGTERM is sure to come in mid-stream.
     no_pause = {"spec": {"containers": [{"name": "runtime", "lifecycle": None}]}}

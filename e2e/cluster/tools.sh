@@ -7,9 +7,9 @@ packages=(kubernetes-helm=4.2.0)
 [[ $(uname) != Linux ]] || packages+=(kubernetes-{server,node,client}"=1.34.3" coredns=1.8.4)
 
 [[ $(cat "$TOOLS/installed" 2>/dev/null) != "${packages[*]}" ]] || exit 0
-command -v micromamba >/dev/null ||
-  unsupported "takes Kubernetes and Helm from conda-forge, and micromamba is not on PATH: install it"
+conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+  unsupported "takes Kubernetes and Helm from conda-forge: put micromamba, mamba or conda on PATH"
 say "Installing ${packages[*]}"
 rm -rf "$TOOLS"
-logged tools micromamba create -y -p "$TOOLS" --override-channels -c conda-forge "${packages[@]}"
+logged tools "$conda" create -y -p "$TOOLS" --override-channels -c conda-forge "${packages[@]}"
 echo "${packages[*]}" >"$TOOLS/installed"
