@@ -63,7 +63,7 @@ class Server:
     pids: dict[str, int]
 
     def stats(self) -> Json:
-        return self.admin.get("/stats").raise_for_status().json()
+        return dict(self.admin.get("/stats").raise_for_status().json())
 
 
 @dataclass
@@ -119,7 +119,8 @@ async def ask(client: openai.AsyncOpenAI, request: Json, *, stream: bool) -> Ans
     if stream:
         return await ask_and_leave(client, request, chunks=None)
     reply = await client.chat.completions.create(model="", messages=[], extra_body=request)
-    return {choice.index: (choice.message.content, choice.token_ids) for choice in reply.choices}
+    choices = reply.model_dump()["choices"]
+    return {c["index"]: (c["message"]["content"], c["token_ids"]) for c in choices}
 
 
 async def ask_and_leave(client: openai.AsyncOpenAI, request: Json, chunks: int | None) -> Answer:
@@ -133,7 +134,8 @@ async def ask_and_leave(client: openai.AsyncOpenAI, request: Json, chunks: int |
             read += 1
             for choice in chunk.choices:
                 text, ids = answer.get(choice.index, ("", []))
-                answer[choice.index] = text + (choice.delta.content or ""), ids + choice.token_ids
+                text += choice.delta.content or ""
+                answer[choice.index] = text, ids + choice.model_dump()["token_ids"]
     return answer
 
 

@@ -68,7 +68,7 @@ def _accepted(server):
 
 
 @pytest.fixture(scope="session")
-def narrow_server(tmp_path_factory):
+def shared_narrow_server(tmp_path_factory):
     """Holds three sequences, which can run for minutes. Its last token gives NaN logits."""
     folder = write_model(
         tmp_path_factory.mktemp("narrow"),
@@ -86,3 +86,9 @@ def narrow_server(tmp_path_factory):
     flags = "--max-running-requests=2", "--max-queued-requests=1", "--client-timeout=2"
     with Server(folder, *flags, "--max-total-tokens=100000") as server:
         yield server
+
+
+@pytest.fixture
+def narrow_server(shared_narrow_server):
+    shared_narrow_server.idle_stats()
+    return shared_narrow_server

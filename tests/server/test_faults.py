@@ -38,15 +38,10 @@ def frozen_engine(server):
         os.kill(server.engine_pid, signal.SIGCONT)
 
 
-def in_flight(server, count):
-    return f"specdecode_requests_in_flight {count}.0" in server.http.get("/metrics").text
-
-
 def assert_cut_short(server, before):
     stats = server.idle_stats()
     assert stats.kv_pages_used == 0
     assert stats.generated_tokens - before.generated_tokens < ENDLESS["max_tokens"]
-    wait_for(lambda: in_flight(server, 0))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -96,7 +91,7 @@ def test_nan_logits_fail_that_request_alone(narrow_server):
 def test_probes_and_metrics_answer_during_a_long_step(narrow_server):
     with frozen_engine(narrow_server), narrow_server.complete(stream=True):
         assert narrow_server.http.get("/health").status_code == 200
-        wait_for(lambda: in_flight(narrow_server, 1))
+        narrow_server.wait_for_open_requests(1)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ def scrape(server):
 
 def test_counters_agree_with_a_requests_usage(server):
     server.complete(max_tokens=30, ignore_eos=True)
+    server.wait_for_open_requests(0)
     before = scrape(server)
     usage = server.complete(max_tokens=30, ignore_eos=True).usage
+    server.wait_for_open_requests(0)
     after = scrape(server)
     accepted = usage.completion_tokens_details.accepted_prediction_tokens
     expected = {

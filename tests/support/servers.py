@@ -78,11 +78,17 @@ class Server:
     def stats(self):
         return wire.decode(Stats, self.admin.get("/stats").raise_for_status().content)
 
+    def wait_for_open_requests(self, count):
+        """A request is still open for a moment after its client has the reply."""
+        line = f"specdecode_requests_in_flight {count}.0"
+        wait_for(lambda: line in self.http.get("/metrics").text)
+
     def idle_stats(self):
         def when_idle():
             stats = self.stats()
             return None if stats.requests_running or stats.requests_waiting else stats
 
+        self.wait_for_open_requests(0)
         return wait_for(when_idle)
 
     def draft_with(self, algorithm, source=None, *, steps=12, top_k=3, draft_tokens=16):

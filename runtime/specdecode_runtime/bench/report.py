@@ -13,9 +13,9 @@ _Columns = dict[str, Callable[[Figures], str]]
 
 _DECODING: _Columns = {
     "runs": lambda f: str(f.runs),
-    "tok/s a stream": lambda f: _number(f.decode_tokens_per_second, 1),
+    "tok/s": lambda f: _number(f.decode_tokens_per_second, 1),
     "speed-up (95%)": lambda f: _ratio(f.decode_speedup),
-    "accept length": lambda f: _number(f.acceptance_length, 2),
+    "accept len": lambda f: _number(f.acceptance_length, 2),
     "same text": lambda f: "" if f.same_text is None else f"{f.same_text}/{f.runs}",
 }
 _PREFILL: _Columns = {
@@ -31,7 +31,11 @@ _TOTAL: _Columns = {
 
 def print_summary(summary: Summary, console: Console | None = None) -> None:
     console = console or Console()
-    for title, columns in (("Decoding", _DECODING), ("Prefill", _PREFILL), ("Whole runs", _TOTAL)):
+    for title, columns in (
+        ("Decoding, per stream", _DECODING),
+        ("Prefill", _PREFILL),
+        ("Whole runs", _TOTAL),
+    ):
         console.print(_table(title, columns, summary))
     for note in summary.notes:
         console.print(Text(note))

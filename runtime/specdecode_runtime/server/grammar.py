@@ -1,6 +1,7 @@
 """Structured output: from a request's fields to an llguidance grammar that is known to compile."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -13,6 +14,7 @@ from specdecode_runtime.server.tokenizer import Tokenizer
 # With free whitespace, a model can emit it until max_tokens and never close the object.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LONGEST_ERROR = 400
+_TRIAL_TOKENS = 3
 
 
 def format_rule(request: GenerationRequest) -> tuple[str, str] | None:
@@ -21,6 +23,8 @@ def format_rule(request: GenerationRequest) -> tuple[str, str] | None:
     if request.regex is not None:
         if wanted.type != "text":
             raise invalid("regex", "cannot be combined with response_format")
+        if (len(request.regex) - len(request.regex.rstrip("\\"))) % 2:
+            raise invalid("regex", "ends in a backslash that escapes nothing")
         return "regex", f"/{regex_to_lark(request.regex, 'dw')}/" if request.regex else '""'
     if wanted.type == "text":
         return None
@@ -53,12 +57,24 @@ def compile_rules(rules: dict[str, str], tokenizer: Tokenizer, param: str) -> st
     grammar = LLMatcher.grammar_from_lark(lark)
     quiet = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0, limits=quiet)
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # Finds the grammars that nothing can match.
+    # A few steps find the grammars that nothing can match, and most that would stall the engine.
+    for _ in range(_TRIAL_TOKENS):
+        if matcher.is_stopped():
+            break
+        if allowed := int.from_bytes(matcher.compute_bitmask(), "little"):
+            matcher.try_consume_tokens([allowed.bit_length() - 1])
     if matcher.is_error():
-        cause = matcher.get_error().partition("\n   1 |")[0]  # What follows quotes our Lark text.
-        raise invalid(param, f"cannot be enforced: {' '.join(cause.split())[:_LONGEST_ERROR]}")
+        raise invalid(param, f"cannot be enforced: {_cause(matcher.get_error())}")
     return grammar
+
+
+def _cause(error: str) -> str:
+    if error.startswith("NoExtension"):
+        return "no output can satisfy it"
+    cause = " ".join(error.partition("\n   1 |")[0].split())  # What follows quotes our Lark text.
+    cause = re.sub(r"^at \d+\(\d+\): |\s*<non-verbose/>", "", cause)
+    half = _LONGEST_ERROR // 2
+    return cause if len(cause) <= _LONGEST_ERROR else f"{cause[:half]} … {cause[-half:]}"
 
 
 def _depth(value: Any) -> int:
