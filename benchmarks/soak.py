@@ -7,33 +7,26 @@ Flags that this script does not know go to `specdecode serve`.
 import argparse
 import asyncio
 import http.client
-import json
 import multiprocessing
 import os
 import random
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-import httpx
 import openai
 from tqdm import tqdm
 
+from common import WORKLOAD, Json, Server, running_server
 from specdecode_runtime.prompts import read_prompts
 
-Json = dict[str, Any]
 Answer = dict[int, tuple[str, list[int]]]
 """Text and token ids, by choice."""
 
-WORKLOAD = Path(__file__).parents[1] / "workloads/mixed.jsonl"
 ABORTED_SHARE = 0.2
 SCRAPE_INTERVAL_SECONDS = 0.05  # The endpoint picker's.
 MOST_MEMORY_GROWTH = 0.03
@@ -56,16 +49,6 @@ FEATURES: list[Json] = [
 ]
 
 
-@dataclass(frozen=True)
-class Server:
-    url: str
-    admin: httpx.Client
-    pids: dict[str, int]
-
-    def stats(self) -> Json:
-        return dict(self.admin.get("/stats").raise_for_status().json())
-
-
 @dataclass
 class Tally:
     finished: int = 0
@@ -73,31 +56,6 @@ class Tally:
     wrong: int = 0
     resident_mib: dict[str, list[float]] = field(default_factory=dict)
     """By process, after each request."""
-
-
-@contextmanager
-def running_server(flags: list[str]) -> Iterator[Server]:
-    command = [str(Path(sys.executable).with_name("specdecode")), "serve", "--port=0", *flags]
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stderr=log) as process,
-    ):
-        try:
-            while not (ready := _ready_line(Path(log.name))):
-                if process.poll() is not None:
-                    raise SystemExit(Path(log.name).read_text())
-                time.sleep(0.2)
-            with httpx.Client(base_url=ready["admin_url"], timeout=None) as admin:
-                yield Server(
-                    ready["url"], admin, {"API": process.pid, "engine": ready["engine_pid"]}
-                )
-        finally:
-            process.terminate()
-
-
-def _ready_line(log: Path) -> Json | None:
-    lines = log.read_text().split("\n")[:-1]
-    return next((json.loads(line) for line in lines if '"engine_pid"' in line), None)
 
 
 def mixed_requests(count: int, max_tokens: int, rng: random.Random) -> list[Json]:

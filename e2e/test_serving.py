@@ -1,15 +1,36 @@
 """The CPU example, from kubectl apply to tokens, and through edits while it serves."""
 
+import shutil
+
 import httpx
 import openai
 import pytest
 import yaml
 
-from cluster import REPO, SMALL_MODEL, Deployed, eventually, kubectl, operator_down, signing_key
+from cluster import (
+    REPO,
+    SMALL_MODEL,
+    Deployed,
+    eventually,
+    kubectl,
+    operator_down,
+    run,
+    signing_key,
+)
 from specdecode_control import tokens
 from specdecode_control.policy import Band
 
 QUESTION = [{"role": "user", "content": "Explain why the sky is blue."}]
+MODEL_CACHE = REPO / "e2e/cache/models"
+
+
+def small_model_folder():
+    (folder,) = MODEL_CACHE.glob("*SmolLM2-135M-Instruct/snapshots/*")
+    return folder
+
+
+def on_claim(folder):
+    return f"pvc://model-cache/{folder.relative_to(MODEL_CACHE)}"
 
 
 def stream(deployed, api_key="unused", **options):
@@ -121,9 +142,7 @@ def test_a_rolling_update_to_a_draft_on_a_claim_drops_no_request(deploy):
     deployed = deploy(speculation={"algorithm": "NONE"})
     deployed.wait_until_ready()
     before, expected = deployed.processes(), answers(deployed)
-    cache = REPO / "e2e/cache/models"
-    (folder,) = cache.glob("*SmolLM2-135M-Instruct/snapshots/*")
-    source = f"pvc://model-cache/{folder.relative_to(cache)}"
+    source = on_claim(small_model_folder())
     overlay = {"metadata": {"labels": {"edited": "true"}}}
     speculation = {"algorithm": "STANDALONE", "draft": {"source": source}}
     deployed.edit(speculation=speculation, podTemplate=overlay)
@@ -136,6 +155,41 @@ def test_a_rolling_update_to_a_draft_on_a_claim_drops_no_request(deploy):
     eventually(has_drafted)
     deployed.wait_until_ready()
     assert deployed.processes().isdisjoint(before)
+
+
+@pytest.fixture
+def trained_head():
+    folder = MODEL_CACHE / "trained-head"
+    shutil.rmtree(folder, ignore_errors=True)
+    inputs = f"--model-path={small_model_folder()}", f"--prompts={REPO / 'workloads/mixed.jsonl'}"
+    run(
+        REPO / ".venv/bin/specdecode",
+        "train-draft",
+        *inputs,
+        f"--output={folder}",
+        "--max-tokens=16",
+        "--epochs=2",
+    )
+    yield on_claim(folder)
+    shutil.rmtree(folder)
+
+
+def test_a_head_from_train_draft_replaces_a_small_model_live(deploy, trained_head):
+    small = on_claim(small_model_folder())
+    deployed = deploy(speculation={"algorithm": "STANDALONE", "draft": {"source": small}})
+    deployed.wait_until_ready()
+    processes, expected = deployed.processes(), answers(deployed)
+
+    draft = {"source": trained_head, "tokenMap": f"{trained_head}/token_map.json"}
+    deployed.edit(speculation={"algorithm": "EAGLE", "draft": draft})
+    assert "use EAGLE3" in deployed.wait_for("Degraded", "DraftFailed")["message"]
+    deployed.edit(speculation={"algorithm": "EAGLE3", "ngram": {"enabled": False}})
+    deployed.wait_until_ready()
+    assert answers(deployed) == expected
+    stats = deployed.stats()
+    assert stats.drafts.active.stable.algorithm == "EAGLE3"
+    assert stats.acceptance[stats.drafts.active.stable.name].draft_tokens
+    assert deployed.processes() == processes
 
 
 def test_a_pod_that_is_deleted_finishes_its_stream(deploy):

@@ -18,6 +18,10 @@ def speculation(**fields):
     return {"speculation": fields}
 
 
+def eagle3(ngram=None, **draft):
+    return speculation(algorithm="EAGLE3", draft=DRAFT | draft, ngram=ngram)
+
+
 @pytest.mark.parametrize(
     ("spec", "complaint"),
     [
@@ -36,6 +40,11 @@ def speculation(**fields):
         (speculation(draft=DRAFT), "spec.speculation.draft: .*no effect"),
         (speculation(algorithm="NONE", ngram={}), "spec.speculation.ngram: .*no effect"),
         (speculation(algorithm="NONE", steps=2), "spec.speculation: .*steps.* no effect"),
+        (speculation(algorithm="eagle3"), "spec.speculation.draft: .*is required"),
+        (speculation(ngram={"enabled": False}), "spec.speculation.ngram.enabled: .*use NONE"),
+        (eagle3(ngram={"enabled": False, "scope": "request"}), "ngram.enabled: .*no effect"),
+        (eagle3(multiLayer=True), "spec.speculation.draft.multiLayer: .*needs the algorithm EAGLE"),
+        (eagle3(tokenMap="hf://org/name"), "spec.speculation.draft.tokenMap: .*must be hf://"),
         (speculation(draftTokens=65), "spec.speculation.draftTokens: .*64"),
         (speculation(ngram={"minMatchWindow": 13}), "ngram.minMatchWindow: .*must not exceed"),
         (speculation(ngram={"minBreadth": 11}), "ngram.minBreadth: .*must not exceed"),
@@ -68,6 +77,8 @@ def test_only_the_source_is_required():
     "spec",
     [
         speculation(algorithm="Standalone", draft={"source": "pvc://drafts/small"}, steps=0),
+        speculation(algorithm="eagle", draft=DRAFT | {"multiLayer": True}, ngram={"capacity": 300}),
+        eagle3(ngram={"enabled": False}, tokenMap="hf://org/name@v2/maps/frequent.pt"),
         speculation(steps=63, topK=32, draftTokens=64),
         speculation(draftTokens=1, ngram={"maxMatchWindow": 1, "capacity": 256}),
         {"tuning": {"mode": "Fixed"}, "maxSurge": "25%", "resources": {"limits": {"cpu": "0.5"}}},

@@ -10,9 +10,9 @@ spec:
     contextLength: 8192
     tokenSecretRef: {name: llama, key: hub-token}
   speculation:
-    algorithm: STANDALONE
+    algorithm: EAGLE3
     draft:
-      source: hf://meta-llama/Llama-3.2-1B-Instruct
+      source: hf://yuhuili/EAGLE3-LLaMA3.1-Instruct-8B
     steps: 4
     topK: 2
     draftTokens: 8

@@ -38,23 +38,24 @@ template <class T> NgramIndex::Zeroed<T> NgramIndex::zeroed(size_t count) {
 
 NgramIndex::NgramIndex(int64_t capacity, int min_window, int max_window)
     : capacity_(capacity), min_window_(min_window), max_window_(max_window),
-      buckets_(capacity), tokens_(nullptr, std::free), owners_(nullptr, std::free),
+      tokens_(nullptr, std::free), owners_(nullptr, std::free),
       newest_(nullptr, std::free), earlier_(nullptr, std::free) {
   if (min_window < 1 || max_window < min_window || capacity <= max_window) {
     throw std::invalid_argument("an n-gram index needs 1 <= min_window <= max_window < capacity");
   }
+  while (cells_ < capacity) cells_ *= 2;
   for (int order = max_window; order > min_window; order /= 2) orders_.push_back(order);
   orders_.push_back(min_window);
-  tokens_ = zeroed<int32_t>(capacity);
-  owners_ = zeroed<uint64_t>(capacity);
-  newest_ = zeroed<uint32_t>(orders_.size() * buckets_);
-  earlier_ = zeroed<uint32_t>(orders_.size() * capacity);
+  tokens_ = zeroed<int32_t>(cells_);
+  owners_ = zeroed<uint64_t>(cells_);
+  newest_ = zeroed<uint32_t>(orders_.size() * cells_);
+  earlier_ = zeroed<uint32_t>(orders_.size() * cells_);
   begin(0);
 }
 
 void NgramIndex::push(int32_t token) {
-  tokens_[end_ % capacity_] = token;
-  owners_[end_ % capacity_] = owner_;
+  tokens_[cell(end_)] = token;
+  owners_[cell(end_)] = owner_;
   ++end_;
 }
 
@@ -70,7 +71,7 @@ size_t NgramIndex::bucket(size_t order, const NgramIndex& text) const {
   for (int back = 1; back <= orders_[order]; ++back) {
     hash = (hash ^ hash >> 29 ^ text.at(text.end_ - back)) * 0x9e3779b97f4a7c15;
   }
-  return order * buckets_ + (hash >> 32) % buckets_;
+  return order * cells_ + cell(hash >> 32);
 }
 
 void NgramIndex::extend(const std::vector<int32_t>& tokens) {
@@ -78,7 +79,7 @@ void NgramIndex::extend(const std::vector<int32_t>& tokens) {
     for (size_t order = 0; order < orders_.size(); ++order) {
       if (end_ - text_start_ < orders_[order]) continue;
       uint32_t& newest = newest_[bucket(order, *this)];
-      earlier_[end_ % capacity_ * orders_.size() + order] = newest;
+      earlier_[cell(end_) * orders_.size() + order] = newest;
       newest = uint32_t(end_);
     }
     push(token);
@@ -98,8 +99,8 @@ void NgramIndex::find(const NgramIndex& text, std::vector<Match>& matches) const
       const int64_t place = end_ - uint32_t(uint32_t(end_) - link);
       if (place <= oldest() || place >= newer) break;
       newer = place;
-      link = earlier_[place % capacity_ * orders_.size() + order];
-      if (owners_[place % capacity_] != text.owner_ || at(place) == kBoundary) continue;
+      link = earlier_[cell(place) * orders_.size() + order];
+      if (owners_[cell(place)] != text.owner_ || at(place) == kBoundary) continue;
       const int64_t longest = std::min(window, place - oldest());
       int length = 0;
       while (length < longest && at(place - 1 - length) == text.at(text.end_ - 1 - length)) ++length;

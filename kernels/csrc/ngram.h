@@ -41,7 +41,8 @@ class NgramIndex {
   template <class T> static Zeroed<T> zeroed(size_t count);
 
   int64_t oldest() const { return end_ > capacity_ ? end_ - capacity_ : 0; }
-  int32_t at(int64_t place) const { return tokens_[place % capacity_]; }
+  int64_t cell(int64_t place) const { return place & (cells_ - 1); }
+  int32_t at(int64_t place) const { return tokens_[cell(place)]; }
   void push(int32_t token);
   size_t bucket(size_t order, const NgramIndex& text) const;
   void find(const NgramIndex& text, std::vector<Match>& matches) const;
@@ -50,7 +51,7 @@ class NgramIndex {
   int64_t capacity_;
   int min_window_, max_window_;
   std::vector<int> orders_;  // the n-gram lengths that have chains
-  size_t buckets_;
+  int64_t cells_ = 1;        // of the ring and of each hash table: a power of two
   Zeroed<int32_t> tokens_;
   Zeroed<uint64_t> owners_;
   // Places are stored as their low 32 bits. A stale one is harmless: every match is compared.

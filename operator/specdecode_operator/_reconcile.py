@@ -119,11 +119,13 @@ class Reconciler:
         return self._settings.scrape_interval
 
     def _pod_template(self, resource: Resource, stored: Drafting | None, live: Children) -> Json:
-        draftings = filter(None, (resource.drafting, stored))
+        drafts = [each.drafts.stable for each in (resource.drafting, stored) if each]
         return steady_pod_template(
             resource,
             self._settings.pods,
-            needed=sources.claims_of(*(each.drafts.stable.source for each in draftings)),
+            needed=sources.claims_of(
+                *(path for each in drafts for path in (each.source, each.token_map))
+            ),
             mounted={pod.claims for pod in live.pods},
             applied=live.deployment["spec"]["template"] if live.deployment else None,
         )

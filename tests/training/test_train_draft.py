@@ -103,6 +103,9 @@ def test_the_command_writes_the_published_layout(model, settings, algorithm):
         "model.safetensors",
         "token_map.json",
     }
+    assert {path.stat().st_mode for path in settings.output.iterdir()} == {
+        settings.prompts.stat().st_mode
+    }
     ours = load_file(settings.output / "model.safetensors")
     theirs = load_file(FIXTURE / algorithm / "model.safetensors")
     assert set(ours) == set(theirs) - {"embed_tokens.weight"}

@@ -166,14 +166,21 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .draft
-                  message: draft.source is required when algorithm is STANDALONE
-                  rule: has(self.draft) || !(self.algorithm.upperAscii() in ['STANDALONE'])
+                  message: draft.source is required when algorithm is STANDALONE or EAGLE or EAGLE3
+                  rule: has(self.draft) || !(self.algorithm.upperAscii() in ['STANDALONE', 'EAGLE', 'EAGLE3'])
                 - fieldPath: .draft
-                  message: draft has no effect unless algorithm is STANDALONE
+                  message: draft has no effect unless algorithm is STANDALONE or EAGLE or EAGLE3
                   rule: '!has(self.draft) || !(self.algorithm.upperAscii() in [''NONE'', ''NGRAM''])'
                 - fieldPath: .ngram
-                  message: ngram has no effect unless algorithm is NGRAM
-                  rule: '!has(self.ngram) || self.algorithm.upperAscii() in [''NGRAM'']'
+                  message: ngram has no effect when algorithm is NONE
+                  rule: '!has(self.ngram) || !(self.algorithm.upperAscii() in [''NONE''])'
+                - fieldPath: .ngram.enabled
+                  message: ngram.enabled cannot be false when algorithm is NGRAM; use NONE
+                  rule: '!has(self.ngram) || self.ngram.enabled || !(self.algorithm.upperAscii() in [''NGRAM''])'
+                - fieldPath: .draft.multiLayer
+                  message: draft.multiLayer needs the algorithm EAGLE
+                  rule: '!has(self.draft) || !self.draft.multiLayer || self.algorithm.upperAscii() in
+                    [''EAGLE'']'
                 - message: steps, topK and draftTokens have no effect when algorithm is NONE
                   rule: '!(has(self.steps) || has(self.topK) || has(self.draftTokens)) || !(self.algorithm.upperAscii()
                     in [''NONE''])'
@@ -181,23 +188,24 @@ spec:
                   algorithm: NGRAM
                 properties:
                   algorithm:
-                    description: NONE, NGRAM (drafts from earlier text) or STANDALONE (drafts with a small
-                      model), in any letter case.
+                    description: NONE, NGRAM (drafts from earlier text), STANDALONE (with a small model),
+                      or EAGLE or EAGLE3 (with a head on the target's hidden states), in any letter case.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
-                    - message: algorithm must be one of NONE, NGRAM, STANDALONE
-                      rule: self.upperAscii() in ['NONE', 'NGRAM', 'STANDALONE']
+                    - message: algorithm must be one of NONE, NGRAM, STANDALONE, EAGLE, EAGLE3
+                      rule: self.upperAscii() in ['NONE', 'NGRAM', 'STANDALONE', 'EAGLE', 'EAGLE3']
                     default: NGRAM
                   draft:
-                    description: The draft model of STANDALONE.
+                    description: The draft model of STANDALONE, EAGLE and EAGLE3.
                     required:
                     - source
                     type: object
                     properties:
                       source:
                         description: hf://org/name[@revision], pvc://claim/path or file:///path/in/container.
-                          The model must have the target's tokenizer.
+                          A small model with the target's tokenizer, or an EAGLE head that was trained
+                          for the target.
                         maxLength: 512
                         type: string
                         x-kubernetes-validations:
@@ -214,8 +222,23 @@ spec:
                         - int8
                         type: string
                         default: auto
+                      multiLayer:
+                        description: 'With EAGLE: the head has one layer for each step.'
+                        type: boolean
+                        default: false
+                      tokenMap:
+                        description: 'A .json or .pt list of token ids that the draft''s head is cut down
+                          to: hf://org/name[@revision]/file, pvc://claim/file or file:///file/in/container.'
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: tokenMap must be hf://org/name[@revision]/file, pvc://claim/path or
+                            file:///path
+                          rule: self.matches(r'^(hf://[\w][\w.-]*/[\w][\w.-]*(@[\w.-]+)?/[\w.@+=,:/-]+|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[\w.@+=,:/-]*)?|file:///[\w.@+=,:/-]+)$')
+                        - message: tokenMap must not contain '..'
+                          rule: '!(self + ''/'').contains(''/../'')'
                   ngram:
-                    description: The settings of NGRAM.
+                    description: Drafting from earlier text, alone or beside a draft model.
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .minMatchWindow
@@ -224,7 +247,16 @@ spec:
                     - fieldPath: .minBreadth
                       message: minBreadth must not exceed maxBreadth
                       rule: self.minBreadth <= self.maxBreadth
+                    - fieldPath: .enabled
+                      message: ngram's other settings have no effect while enabled is false
+                      rule: self.enabled || (self.minMatchWindow == 1 && self.maxMatchWindow == 12 &&
+                        self.minBreadth == 1 && self.maxBreadth == 10 && self.branchLength == 18 && self.capacity
+                        == 1000000 && self.scope == 'shared')
                     properties:
+                      enabled:
+                        description: Whether guesses from earlier text join a draft model's tree.
+                        type: boolean
+                        default: true
                       minMatchWindow:
                         description: The fewest recent tokens that must match earlier text.
                         maximum: 64

@@ -12,17 +12,29 @@ _CLAIMS_ROOT = "/mnt/claims"
 _HUB_NAME = r"[\w][\w.-]*"
 _PATH = r"[\w.@+=,:/-]"
 
-Source = Annotated[
-    str,
-    Field(max_length=512),
-    matching(
-        rf"hf://{_HUB_NAME}(/{_HUB_NAME})?(@[\w./-]+)?"
-        rf"|pvc://{DNS_SUBDOMAIN}(/{_PATH}*)?"
-        rf"|file:///{_PATH}+",
-        "source must be hf://org/name[@revision], pvc://claim/path or file:///path",
-    ),
-    Rule("!(self + '/').contains('/../')", "source must not contain '..'"),
-]
+_MOUNTED = rf"pvc://{DNS_SUBDOMAIN}(/{_PATH}*)?|file:///{_PATH}+"
+
+
+def _rules(field: str, hub_pattern: str, hub_form: str) -> tuple[Rule, Rule]:
+    return (
+        matching(
+            f"{hub_pattern}|{_MOUNTED}",
+            f"{field} must be {hub_form}, pvc://claim/path or file:///path",
+        ),
+        Rule("!(self + '/').contains('/../')", f"{field} must not contain '..'"),
+    )
+
+
+_SOURCE_FORM, _SOURCE_PATH = _rules(
+    "source", rf"hf://{_HUB_NAME}(/{_HUB_NAME})?(@[\w./-]+)?", "hf://org/name[@revision]"
+)
+_MAP_FORM, _MAP_PATH = _rules(
+    "tokenMap",
+    rf"hf://{_HUB_NAME}/{_HUB_NAME}(@[\w.-]+)?/{_PATH}+",
+    "hf://org/name[@revision]/file",
+)
+Source = Annotated[str, Field(max_length=512), _SOURCE_FORM, _SOURCE_PATH]
+TokenMap = Annotated[str, Field(max_length=512), _MAP_FORM, _MAP_PATH]
 
 
 def claim_path(claim: str) -> str:

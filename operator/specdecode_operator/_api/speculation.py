@@ -14,13 +14,20 @@ _NGRAM = NgramSettings()
 
 class DraftModel(ApiModel):
     source: sources.Source
-    """hf://org/name[@revision], pvc://claim/path or file:///path/in/container. The model must
-    have the target's tokenizer."""
+    """hf://org/name[@revision], pvc://claim/path or file:///path/in/container. A small model with
+    the target's tokenizer, or an EAGLE head that was trained for the target."""
     quantization: Literal["auto", "none", "int8"] = "auto"
     """How the draft's weights are held. auto is int8 on a CPU and none on a GPU."""
+    multi_layer: bool = False
+    """With EAGLE: the head has one layer for each step."""
+    token_map: sources.TokenMap | None = None
+    """A .json or .pt list of token ids that the draft's head is cut down to:
+    hf://org/name[@revision]/file, pvc://claim/file or file:///file/in/container."""
 
 
 class Ngram(ApiModel):
+    enabled: bool = _NGRAM.enabled
+    """Whether guesses from earlier text join a draft model's tree."""
     min_match_window: int = Field(_NGRAM.min_match_window, ge=1, le=drafts.MAX_MATCH_WINDOW)
     """The fewest recent tokens that must match earlier text."""
     max_match_window: int = Field(_NGRAM.max_match_window, ge=1, le=drafts.MAX_MATCH_WINDOW)
@@ -43,6 +50,16 @@ def _at_most(low: str, high: str) -> Rule:
     return Rule(f"self.{low} <= self.{high}", f"{low} must not exceed {high}", f".{low}")
 
 
+def _no_settings_unless_enabled() -> Rule:
+    defaults = Ngram().model_dump(by_alias=True, exclude={"enabled"})
+    untouched = " && ".join(f"self.{name} == {value!r}" for name, value in defaults.items())
+    return Rule(
+        f"self.enabled || ({untouched})",
+        "ngram's other settings have no effect while enabled is false",
+        ".enabled",
+    )
+
+
 def _one_of(value: str, algorithms: list[Algorithm]) -> str:
     return f"{value}.upperAscii() in {[algorithm.value for algorithm in algorithms]}"
 
@@ -53,19 +70,20 @@ class Speculation(ApiModel):
         Field(max_length=32),
         Rule(_one_of("self", list(Algorithm)), f"algorithm must be one of {', '.join(Algorithm)}"),
     ] = Algorithm.NGRAM.value
-    """NONE, NGRAM (drafts from earlier text) or STANDALONE (drafts with a small model), in any
-    letter case."""
+    """NONE, NGRAM (drafts from earlier text), STANDALONE (with a small model), or EAGLE or EAGLE3
+    (with a head on the target's hidden states), in any letter case."""
     draft: DraftModel | None = None
-    """The draft model of STANDALONE."""
+    """The draft model of STANDALONE, EAGLE and EAGLE3."""
     ngram: (
         Annotated[
             Ngram,
             _at_most("minMatchWindow", "maxMatchWindow"),
             _at_most("minBreadth", "maxBreadth"),
+            _no_settings_unless_enabled(),
         ]
         | None
     ) = None
-    """The settings of NGRAM."""
+    """Drafting from earlier text, alone or beside a draft model."""
     steps: int | None = Field(None, ge=0, le=policy.MAX_STEPS)
     """The draft tree's depth; 0 pauses drafting. With none of steps, topK and draftTokens, the
     tree is a chain of 2 steps on a CPU and 3 on a GPU."""
@@ -75,11 +93,17 @@ class Speculation(ApiModel):
     """The most nodes of the tree, counting the root."""
 
     def to_draft(self) -> Draft:
+        algorithm = Algorithm(self.algorithm.upper())
+        ngram = NgramSettings(**self.ngram.model_dump()) if self.ngram else _NGRAM
+        if not (model := self.draft):
+            return Draft(algorithm=algorithm, ngram=ngram)
         return Draft(
-            algorithm=Algorithm(self.algorithm.upper()),
-            source=sources.in_pod(self.draft.source) if self.draft else None,
-            quantization=self.draft.quantization if self.draft else "auto",
-            ngram=NgramSettings(**self.ngram.model_dump()) if self.ngram else _NGRAM,
+            algorithm=algorithm,
+            source=sources.in_pod(model.source),
+            quantization=model.quantization,
+            multi_layer=model.multi_layer,
+            token_map=model.token_map and sources.in_pod(model.token_map),
+            ngram=ngram,
         )
 
 
@@ -99,9 +123,21 @@ CheckedSpeculation = Annotated[
         ".draft",
     ),
     Rule(
-        f"!has(self.ngram) || {_one_of('self.algorithm', [Algorithm.NGRAM])}",
-        "ngram has no effect unless algorithm is NGRAM",
+        f"!has(self.ngram) || !({_one_of('self.algorithm', [Algorithm.NONE])})",
+        "ngram has no effect when algorithm is NONE",
         ".ngram",
+    ),
+    Rule(
+        "!has(self.ngram) || self.ngram.enabled"
+        f" || !({_one_of('self.algorithm', [Algorithm.NGRAM])})",
+        "ngram.enabled cannot be false when algorithm is NGRAM; use NONE",
+        ".ngram.enabled",
+    ),
+    Rule(
+        "!has(self.draft) || !self.draft.multiLayer"
+        f" || {_one_of('self.algorithm', [Algorithm.EAGLE])}",
+        "draft.multiLayer needs the algorithm EAGLE",
+        ".draft.multiLayer",
     ),
     Rule(
         "!(has(self.steps) || has(self.topK) || has(self.draftTokens))"

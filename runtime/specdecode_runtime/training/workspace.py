@@ -28,7 +28,10 @@ _FIXED_SETTINGS = (
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """So that a run killed at any moment leaves whole files."""
     unfinished = path.with_name(f".{path.name}.partial")
+    unfinished.touch()
+    mode = unfinished.stat().st_mode
     write(unfinished)
+    unfinished.chmod(mode)  # safetensors makes its files private, and a pod runs as another user.
     unfinished.replace(path)
 
 
