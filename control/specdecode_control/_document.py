@@ -29,6 +29,6 @@ class Report(Document):
     }
 
 
-def require_range(name: str, value: int, low: int, high: int) -> None:
+def require_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low} to {high}, not {value}")

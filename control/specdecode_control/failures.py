@@ -1,5 +1,6 @@
 """Why a model or a draft did not load, in a form that the operator turns into a condition."""
 
+import logging
 from enum import StrEnum
 from typing import Self
 
@@ -28,3 +29,10 @@ class LoadError(Exception):
     def parse(cls, text: str) -> Self | None:
         reason, _, message = text.strip().partition(": ")
         return cls(Reason(reason), message) if reason in tuple(Reason) else None
+
+
+def as_load_error(error: BaseException) -> LoadError:
+    if isinstance(error, LoadError):
+        return error
+    logging.getLogger(__name__).error("loading failed unexpectedly", exc_info=error)
+    return LoadError(Reason.MODEL_UNREADABLE, f"loading failed with {error!r}")

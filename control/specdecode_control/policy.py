@@ -1,4 +1,4 @@
-"""How large a tree the engine drafts at each batch size."""
+"""How large a tree the engine drafts at each batch size, and when it overlaps."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +10,7 @@ MAX_TREE_NODES = 64
 """A node's ancestors are one 64-bit mask."""
 MAX_STEPS = MAX_TREE_NODES - 1
 MAX_TOP_K = 32
+MAX_OVERLAP_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +37,27 @@ class Band(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Overlap(Document):
+    """When a step runs as two halves, so that one computes while the other's tokens travel."""
+
+    min_tokens: int = 128
+    """A rank with fewer tokens in a step does not split them."""
+    token_distribution_threshold: float = 0.48
+    """A half with a smaller share of the tokens makes the split fall inside a prompt."""
+
+    def __post_init__(self) -> None:
+        require_range("minTokens", self.min_tokens, 2, MAX_OVERLAP_TOKENS)
+        require_range("tokenDistributionThreshold", self.token_distribution_threshold, 0, 0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Policy(Document):
     """The body of `PUT /policy`, and the ConfigMap's `policy.json`."""
 
     version: Literal[1] = 1
     bands: tuple[Band, ...]
+    overlap: Overlap | None = None
+    """Needs experts on several ranks."""
 
     def __post_init__(self) -> None:
         starts = [band.min_batch_size for band in self.bands]

@@ -41,10 +41,24 @@ class StepCost(Report):
     draft_steps: int
     prefill: bool
     """Whether these steps also read prompts."""
+    overlapped: bool = False
     count: int = 0
     committed_tokens: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    communication_seconds: float = 0.0
+    """The part of both that was spent waiting on other ranks."""
+
+    @property
+    def kind(self) -> tuple[str, int, int, int, bool, bool]:
+        return (
+            self.drafter,
+            self.batch_size,
+            self.tokens,
+            self.draft_steps,
+            self.prefill,
+            self.overlapped,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,3 +96,9 @@ class Stats(Report):
     acceptance: dict[str, Acceptance]
     """By `Draft.name`."""
     step_costs: tuple[StepCost, ...]
+    dispatcher: str | None = None
+    """With experts on several ranks: how tokens travel."""
+    rank_tokens: tuple[int, ...] = ()
+    """Tokens that each expert-parallel rank has run through its attention."""
+    expert_tokens: tuple[int, ...] = ()
+    """Tokens routed to each expert, over all layers. Ranks hold equal shares, in order."""

@@ -21,6 +21,10 @@ using Address = uintptr_t;
 float* floats(Address address) { return reinterpret_cast<float*>(address); }
 int64_t* integers(Address address) { return reinterpret_cast<int64_t*>(address); }
 
+struct MatrixGroup {
+  std::vector<Matrix> members;
+};
+
 // Fastest first.
 std::vector<std::tuple<std::string, const Ops*>> instruction_sets() {
   std::vector<std::tuple<std::string, const Ops*>> sets;
@@ -37,11 +41,13 @@ std::vector<std::tuple<std::string, const Ops*>> instruction_sets() {
   return sets;
 }
 
-void require_below(const char* what, const int64_t* values, int64_t count, int64_t limit) {
+void require_below(const char* what, const int64_t* values, int64_t count, int64_t limit,
+                   int64_t lowest = 0) {
   for (int64_t i = 0; i < count; ++i) {
-    if (values[i] >= 0 && values[i] < limit) continue;
+    if (values[i] >= lowest && values[i] < limit) continue;
     throw std::out_of_range(std::string(what) + " " + std::to_string(values[i]) +
-                            " is not in [0, " + std::to_string(limit) + ")");
+                            " is not in [" + std::to_string(lowest) + ", " +
+                            std::to_string(limit) + ")");
   }
 }
 
@@ -58,9 +64,12 @@ void bind_arguments(nb::module_& m) {
 
   nb::class_<Attention>(m, "Attention").def(
       "__init__",
-      [](Attention* self, int64_t heads, int64_t kv_heads, int64_t head_dim, Address rotation) {
-        *self = {heads, kv_heads, head_dim, 0, 0, floats(rotation), {}, {}};
+      [](Attention* self, int64_t heads, int64_t kv_heads, int64_t head_dim, Address rotation,
+         float scale, int64_t latent) {
+        *self = {heads, kv_heads, head_dim, 0, 0, floats(rotation), {}, {}, scale, latent};
       });
+
+  nb::class_<MatrixGroup>(m, "MatrixGroup").def(nb::init<std::vector<Matrix>>());
 
   // Checked once a batch, so that the layers need not.
   nb::class_<Layout>(m, "Layout").def(
@@ -98,6 +107,23 @@ void bind_ops(nb::module_& m) {
            [](const Ops& ops, const Matrix& w, Address x, int64_t rows, Address norm, float epsilon,
               Address residual, Address out) {
              ops.linear(w, floats(x), rows, {floats(norm), epsilon}, floats(residual), floats(out));
+           })
+      .def("grouped_linear",
+           [](const Ops& ops, const MatrixGroup& group, Address x, int64_t tokens, int64_t fan,
+              Address members, bool row_per_pair, Address weights, Address out) {
+             const int64_t count = group.members.size();
+             require_below("matrix", integers(members), tokens * fan, count, -1);
+             ops.grouped_linear(group.members.data(), count, floats(x),
+                                {tokens, fan, integers(members), row_per_pair, floats(weights)},
+                                floats(out));
+           })
+      .def("route",
+           [](const Ops& ops, Address logits, int64_t rows, int64_t experts, int64_t chosen,
+              int64_t groups, int64_t kept_groups, bool sigmoid, bool normalize, float scale,
+              Address bias, Address ids, Address weights) {
+             ops.route(floats(logits), rows,
+                       {experts, chosen, groups, kept_groups, sigmoid, normalize, scale, floats(bias)},
+                       integers(ids), floats(weights));
            })
       .def("rms_norm",
            [](const Ops& ops, Address x, int64_t rows, int64_t width, Address norm, float epsilon,

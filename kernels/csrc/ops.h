@@ -35,13 +35,30 @@ struct Attention {
   int64_t first;          // the first position that later ones see
   const float* rotation;  // [position][cosines, then sines]
   Norm query_norm, key_norm;
+  float scale;
+  int64_t latent;  // above 0: a key's first channels are its value, and only the rest rotate
 };
 
-// [keys, then values][kv head][slot][head dim]
+// [keys, then values unless they are latent][kv head][slot][head dim]
 struct Cache {
   void* data;
   Format format;
   int64_t slots;
+};
+
+// Rows that each meet `fan` of a group's matrices.
+struct Pairs {
+  int64_t tokens, fan;
+  const int64_t* members;  // [token][fan]; negative for none
+  bool row_per_pair;       // or else a token's pairs share one input row
+  const float* weights;    // optional [token][fan]: sums a token's results
+};
+
+struct Routing {
+  int64_t experts, chosen, groups, kept_groups;
+  bool sigmoid, normalize;
+  float scale;
+  const float* bias;  // optional: counts in the choice, but not in the weight
 };
 
 struct Draws {
@@ -55,6 +72,10 @@ struct Ops {
   void (*embed)(const Matrix&, const int64_t* ids, int64_t count, float* out);
   void (*linear)(const Matrix&, const float* x, int64_t rows, Norm, const float* residual,
                  float* out);
+  void (*grouped_linear)(const Matrix* members, int64_t count, const float* x, const Pairs&,
+                         float* out);
+  void (*route)(const float* logits, int64_t rows, const Routing&, int64_t* experts,
+                float* weights);
   void (*rms_norm)(const float* x, int64_t rows, int64_t width, Norm, float* out);
   void (*rotate_and_store)(float* qkv, const Attention&, const Layout&, const Cache&);
   void (*attend)(const float* qkv, const Attention&, const Layout&, const Cache&, float* out);

@@ -20,7 +20,12 @@ class Matrix:
     ) -> None: ...
 
 class Attention:
-    def __init__(self, heads: int, kv_heads: int, head_dim: int, rotation: int, /) -> None: ...
+    def __init__(
+        self, heads: int, kv_heads: int, head_dim: int, rotation: int, scale: float, latent: int, /
+    ) -> None: ...
+
+class MatrixGroup:
+    def __init__(self, members: list[Matrix], /) -> None: ...
 
 class Layout:
     def __init__(
@@ -54,6 +59,34 @@ class Ops:
         epsilon: float,
         residual: int,
         out: int,
+        /,
+    ) -> None: ...
+    def grouped_linear(
+        self,
+        group: MatrixGroup,
+        x: int,
+        tokens: int,
+        fan: int,
+        members: int,
+        row_per_pair: bool,
+        weights: int,
+        out: int,
+        /,
+    ) -> None: ...
+    def route(
+        self,
+        logits: int,
+        rows: int,
+        experts: int,
+        chosen: int,
+        groups: int,
+        kept_groups: int,
+        sigmoid: bool,
+        normalize: bool,
+        scale: float,
+        bias: int,
+        ids: int,
+        weights: int,
         /,
     ) -> None: ...
     def rms_norm(

@@ -4,6 +4,7 @@ All of it is batch-invariant: a row's result has the same bits whatever else is 
 Activations are fp32 rows; only weights and the KV cache are stored narrower.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,7 +25,33 @@ class Heads:
     kv: int
     dim: int
     rotation: Tensor
-    """fp32 [positions, dim]: each position's cosines, then its sines."""
+    """fp32 [positions, dim - latent]: each position's cosines, then its sines."""
+    scale: float | None = None
+    """Of the scores. By default, one over the root of `dim`."""
+    latent: int = 0
+    """Above zero, a key's first channels are also its value, and only the rest are rotated."""
+
+    @property
+    def planes(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent else 2
+
+    @property
+    def score_scale(self) -> float:
+        return self.dim**-0.5 if self.scale is None else self.scale
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    chosen: int
+    sigmoid: bool = False
+    """Scores each expert alone, and not by a softmax over all."""
+    normalize: bool = True
+    """Makes the chosen experts' weights sum to `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    """Experts are chosen from the groups whose two best score highest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +112,15 @@ class Linear(Protocol):
         """weight[ids], so that one matrix can be both embedding and head."""
 
 
+class GroupedLinear(Protocol):
+    def __call__(self, x: Tensor, members: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Each token meets the matrices that int64 `members` [tokens, fan] names; -1 gives zeros.
+
+        `x` has a row for each token, or for each pair. So has the result: for each pair, or with
+        fp32 `weights` [tokens, fan], for each token, summed in order.
+        """
+
+
 class Attend(Protocol):
     def __call__(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
         """Norms and rotates q and k, stores k and v, and attends. May overwrite `qkv`."""
@@ -103,10 +139,23 @@ class Kernels(Protocol):
         projection's, and computes silu(gate) * up.
         """
 
+    def pack_group(
+        self, weights: Iterable[Tensor], dtype: torch.dtype, *, gated: bool = False
+    ) -> GroupedLinear:
+        """Packs matrices of one shape, one at a time."""
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's experts, best first, and their weights. `bias` sways only the choice.
+
+        A row with a NaN still gets distinct experts.
+        """
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def plan_attention(self, heads: Heads, layout: Layout, cache: Tensor) -> Attend:
-        """Called once a batch. `cache` is [layers, 2, kv heads, slots, dim]."""
+        """Called once a batch. `cache` is [layers, planes, kv heads, slots, dim]."""
 
     def choose(
         self,

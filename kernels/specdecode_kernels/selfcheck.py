@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from specdecode_kernels.interface import AttentionLayer, Draws, Heads, Kernels, Layout, Norm
+from specdecode_kernels.interface import (
+    AttentionLayer,
+    Draws,
+    Heads,
+    Kernels,
+    Layout,
+    Norm,
+    Routing,
+)
 from specdecode_kernels.reference.kernels import ReferenceKernels
 
 _WIDTH, _HEAD_DIM = 72, 64
@@ -32,6 +40,10 @@ def _exercise(kernels: Kernels) -> dict[str, Tensor]:
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int8):
         linear = kernels.pack(random(100, _WIDTH) / 8, dtype, bias=random(100), gated=True)
         results[f"linear in {dtype}"] = linear(x, norm=norm, residual=random(5, 50))
+
+    experts, weights = kernels.route(random(5, 6), Routing(chosen=2))
+    group = kernels.pack_group([random(20, _WIDTH) / 8 for _ in range(6)], torch.bfloat16)
+    results |= {"route": experts, "grouped linear": group(x, experts, weights)}
 
     # Two prompt tokens, then a root with two children.
     layout = Layout(

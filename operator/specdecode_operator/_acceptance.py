@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from specdecode_control.stats import Acceptance, Stats
+from specdecode_control.totals import add_acceptance
 from specdecode_operator._api.resource import Drafting
 
 _WINDOW_DRAFTS = 2000
@@ -39,22 +40,16 @@ class AcceptanceMeter:
             before = last.counters if last and last.instance == stats.instance else {}
             zero = Acceptance()
             news.append(
-                _sum([stats.acceptance.get(name, zero), _scale(before.get(name, zero), -1)])
+                add_acceptance(
+                    [stats.acceptance.get(name, zero), _scale(before.get(name, zero), -1)]
+                )
             )
-        new = _sum([counts for counts in news if counts.drafts > 0])
+        new = add_acceptance([counts for counts in news if counts.drafts > 0])
         if new.drafts:
             room = max(_WINDOW_DRAFTS - new.drafts, 0)
             kept = min(room / max(self._window.drafts, 1), 1)
-            self._window = _sum([_scale(self._window, kept), new])
+            self._window = add_acceptance([_scale(self._window, kept), new])
         return self._window
-
-
-def _sum(parts: list[Acceptance]) -> Acceptance:
-    return Acceptance(
-        drafts=sum(part.drafts for part in parts),
-        draft_tokens=sum(part.draft_tokens for part in parts),
-        accepted_tokens=sum(part.accepted_tokens for part in parts),
-    )
 
 
 def _scale(counts: Acceptance, factor: float) -> Acceptance:

@@ -10,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers import AutoModelForCausalLM
 
 from engines import CHAIN, job, model_draft, prompt_of, record_trees, run_one, start
-from tiny_drafts import FIXTURE, TARGET, VOCAB
-from tiny_models import edit_config, edit_weights
+from tiny_drafts import FIXTURE, TARGET, VOCAB, add_next_token_layer
+from tiny_models import edit_config, edit_weights, write_model
 
 PROMPT = prompt_of(11, vocab=VOCAB)
 
@@ -57,8 +57,8 @@ class Formulas:
         return hidden + self.linear(f"{name}.mlp.down_proj", inner)
 
 
-def first_chain(draft):
-    engine, one = start(TARGET, draft, CHAIN), job(PROMPT, 6)
+def first_chain(draft, target=TARGET):
+    engine, one = start(target, draft, CHAIN), job(PROMPT, 6)
     trees = record_trees(engine)
     root = run_one(engine, one).tokens[0]
     return [*PROMPT, root], trees[one.id, len(PROMPT) + 1]
@@ -115,4 +115,25 @@ def test_each_eagle3_flag(tmp_path, target, flag):
         for_head = hidden if flag == "no head norm" else f.norm("norm", hidden)
         assert_step(tree, step, f.linear("lm_head", for_head), f.w["d2t"])
         features = torch.cat([features, (for_head if flag == "norm_output" else hidden)[None]])
+        text.append(tree.tokens[step])
+
+
+def test_deepseeks_mtp_layer_drafts_from_the_targets_own_checkpoint(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(write_model(tmp_path, "deepseek_v3"))
+    body = model.requires_grad_(False).model
+    features = body(torch.tensor([PROMPT])).last_hidden_state[0]
+    f = Formulas(add_next_token_layer(tmp_path), theta=None)
+    text, tree = first_chain(model_draft("EAGLE", tmp_path), tmp_path)
+    body.layers, body.norm = body.layers[2:], torch.nn.Identity()  # The MTP block is its copy.
+    for step in range(3):
+        embedded = body.embed_tokens(torch.tensor(text[1:]))
+        halves = [
+            f.norm("model.layers.3.enorm", embedded),
+            f.norm("model.layers.3.hnorm", features),
+        ]
+        x = f.linear("model.layers.3.eh_proj", torch.cat(halves, 1))
+        hidden = body(inputs_embeds=x[None], use_cache=False).last_hidden_state[0, -1]
+        hidden = f.norm("model.layers.3.shared_head.norm", hidden)
+        assert_step(tree, step, model.lm_head(hidden))
+        features = torch.cat([features, hidden[None]])
         text.append(tree.tokens[step])

@@ -67,6 +67,19 @@ def test_chunking_a_prompt_changes_no_bit(kernels, window):
         assert torch.equal(part, whole[start:end])
 
 
+@pytest.mark.parametrize(("latent", "rotated"), [(5, 2), (18, 12), (128, 64)])
+def test_latent_attention_matches_the_reference(native, reference, latent, rotated):
+    heads = Heads(3, 1, latent + rotated, torch.randn(200, rotated), 0.1, latent)
+    cache, qkv = torch.randn(1, 1, 1, 200, heads.dim), torch.randn(12, 4 * heads.dim)
+    spans = [Span([0] * 8, 0, PAGES[:2]), Span([0] * 4, 30, PAGES[2:9], [-1, 0, 0, 1])]
+    ours, theirs = (
+        attend(each, heads, cache.clone(), spans, qkv, AttentionLayer(0))
+        for each in (native, reference)
+    )
+    assert ours.shape == (12, 3 * latent)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
 def test_unwritten_slots_are_never_used(kernels):
     heads, cache, qkv = set_up(2, 1, 16, torch.float32, 7)
     span = Span([0] * 7, 0, PAGES, [-1, 0, 0])

@@ -65,6 +65,13 @@ CASES = {
     "qwen2 with a window": ("qwen2", WINDOW),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3 with yarn": ("qwen3", rope(YARN)),
+    "mixtral": ("mixtral", {}),
+    "granite moe": ("granitemoe", {}),
+    "qwen3 moe": ("qwen3_moe", {}),
+    "qwen3 moe with dense layers": ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "deepseek": ("deepseek_v3", {}),
+    "deepseek with yarn": ("deepseek_v3", rope(YARN | {"mscale": 1.0, "mscale_all_dim": 0.8})),
+    "deepseek, plainer": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
 }
 
 
@@ -74,8 +81,9 @@ def test_each_family(tmp_path, case):
     assert_same_logits(write_model(tmp_path, family, **config))
 
 
-def test_the_reference_kernels(tmp_path):
-    assert_same_logits(write_model(tmp_path, "qwen3"), kernel_backend="reference")
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_the_reference_kernels(tmp_path, family):
+    assert_same_logits(write_model(tmp_path, family), kernel_backend="reference")
 
 
 @pytest.mark.parametrize(

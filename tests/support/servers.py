@@ -58,7 +58,7 @@ class Server:
             headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
             self.http, self.admin = (
                 stack.enter_context(httpx.Client(base_url=url, headers=headers, timeout=None))
-                for url in (self.url, started["admin_url"])
+                for url in (self.url, started.get("admin_url", ""))
             )
             self.client = stack.enter_context(
                 openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "-", max_retries=0)

@@ -7,8 +7,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from engines import NGRAM, model_draft
-from tiny_models import write_noisy_copy
+from engines import NGRAM, model_draft, start
+from specdecode_runtime.checkpoint.draft_layout import Kind
+from specdecode_runtime.training.export import export
+from specdecode_runtime.training.samples import Sample
+from specdecode_runtime.training.settings import TrainingSettings
+from specdecode_runtime.training.student import Student
+from tiny_models import edit_weights, write_noisy_copy
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "eagle"
 TARGET = FIXTURE / "target"
@@ -55,3 +60,38 @@ def write_drafts(folder):
         "merged standalone": model_draft("STANDALONE", small, merged=True, quantization="int8"),
         "merged eagle3": model_draft("EAGLE3", FIXTURE / "eagle3", merged=True),
     }
+
+
+def add_next_token_layer(folder):
+    """Gives a tiny DeepSeek checkpoint an MTP layer, stored as the published model stores it."""
+
+    def add(tensors):
+        generator, ours = torch.Generator().manual_seed(0), "model.layers.3."
+        last = {name: t for name, t in tensors.items() if name.startswith("model.layers.2.")}
+        tensors |= {name.replace("model.layers.2.", ours): t.clone() for name, t in last.items()}
+        for name in ("enorm", "hnorm", "shared_head.norm"):
+            tensors[f"{ours}{name}.weight"] = 1 + 0.2 * torch.randn(48, generator=generator)
+        tensors[f"{ours}eh_proj.weight"] = 0.2 * torch.randn(48, 96, generator=generator)
+        tensors[f"{ours}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[f"{ours}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+
+    edit_weights(folder, add)
+    return folder
+
+
+def write_heads_for(target, folder):
+    """Untrained EAGLE, EAGLE-3 and multi-layer drafts for any target."""
+    model, drafts = start(target).target.model, []
+    tokens, states = torch.arange(model.config.vocab_size), torch.ones(model.config.vocab_size, 48)
+    for kind, width in ((Kind.EAGLE, 1), (Kind.EAGLE3, 3), (Kind.MULTI_LAYER, 1)):
+        draft = model_draft(
+            kind.asked_as.split()[0], folder / kind.name, multi_layer=kind is Kind.MULTI_LAYER
+        )
+        settings = TrainingSettings(
+            model="", algorithm=draft.algorithm, prompts=folder, output=folder
+        )
+        sample = Sample(0, 1, tokens, states.repeat(1, width), states)
+        (folder / kind.name).mkdir()
+        export(Student(kind, model, [sample], settings), folder / kind.name)
+        drafts.append(draft)
+    return drafts

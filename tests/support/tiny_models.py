@@ -32,14 +32,45 @@ _SHAPE = {
     "pad_token_id": None,
 }
 
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+_FAMILY_SHAPES = {
+    "mixtral": _EXPERTS,
+    "granitemoe": _EXPERTS
+    | {
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2.0,
+    },
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
+    "deepseek_v3": {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "moe_intermediate_size": 20,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 30,
+        "kv_lora_rank": 18,
+        "qk_nope_head_dim": 10,
+        "qk_rope_head_dim": 12,
+        "v_head_dim": 14,
+    },
+}
+
 
 def build_model(family="llama", *, seed=0, **config):
     """A transformers model whose every weight matters to its logits."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SHAPE | config))
+    config = _SHAPE | _FAMILY_SHAPES.get(family, {}) | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.named_parameters():
+    biases = [entry for entry in model.named_buffers() if "correction_bias" in entry[0]]
+    for name, weight in (*model.named_parameters(), *biases):
         noise = torch.randn(weight.shape, generator=generator)
         weight.data = 1 + 0.2 * noise if "norm" in name else 0.2 * noise
     return model.eval()

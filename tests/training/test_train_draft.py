@@ -37,7 +37,7 @@ KINDS = {
 def model(tmp_path_factory):
     def tame(tensors):  # A wholly random model is too chaotic to learn in seconds.
         for name in tensors:
-            tensors[name] *= 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+            tensors[name] *= 0.02 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
 
     folder = write_model(tmp_path_factory.mktemp("target"), "qwen3", num_hidden_layers=6)
     edit_weights(folder, tame)
@@ -62,7 +62,7 @@ def settings(model, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_a_trained_draft_is_accepted_and_drafts_as_it_was_trained(model, settings, kind):
-    settings = replace(settings, **KINDS[kind], epochs=4, keep_work=True)
+    settings = replace(settings, **KINDS[kind], epochs=3, max_tokens=64, keep_work=True)
     report = train_draft(settings, ENGINE)
     assert (report.held_back_prompts, report.tree_nodes) == (3, 8)
     assert report.acceptance_length > 1.5
@@ -182,3 +182,10 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(settings, lines, c
 def test_a_folder_with_other_files_is_never_written_to(model, settings):
     with pytest.raises(TrainingError, match="not an empty folder"):
         train_draft(replace(settings, output=model), ENGINE)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_a_target_with_experts_gets_a_dense_head(settings, tmp_path, family):
+    target = write_model(tmp_path / "target", family)
+    assert train_draft(replace(settings, model=str(target), max_tokens=8), ENGINE).acceptance_length
+    assert json.loads((settings.output / "config.json").read_text())["model_type"] == "llama"

@@ -9,7 +9,8 @@
 
 namespace specdecode::ISA {
 
-INLINE int64_t qkv_width(const Attention& a) { return (a.heads + 2 * a.kv_heads) * a.head_dim; }
+INLINE int64_t planes(const Attention& a) { return (a.latent ? 1 : 2) * a.kv_heads; }
+INLINE int64_t qkv_width(const Attention& a) { return (a.heads + planes(a)) * a.head_dim; }
 
 INLINE void rotate(float* head, int64_t head_dim, Norm norm, const float* rotation) {
   if (norm.weight) normalize(head, head_dim, norm, head);
@@ -31,11 +32,12 @@ inline void rotate_and_store(float* qkv, const Attention& a, const Layout& layou
     parallel_for(layout.tokens, kValuesPerThread / qkv_width(a), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         float* row = qkv + token * qkv_width(a);
-        const float* rotation = a.rotation + layout.positions[token] * dim;
+        const float* rotation = a.rotation + layout.positions[token] * (dim - a.latent);
         for (int64_t head = 0; head < a.heads + a.kv_heads; ++head) {
-          rotate(row + head * dim, dim, head < a.heads ? a.query_norm : a.key_norm, rotation);
+          const Norm norm = head < a.heads ? a.query_norm : a.key_norm;
+          rotate(row + head * dim + a.latent, dim - a.latent, norm, rotation);
         }
-        for (int64_t plane = 0; plane < 2 * a.kv_heads; ++plane) {
+        for (int64_t plane = 0; plane < planes(a); ++plane) {
           const float* from = row + (a.heads + plane) * dim;
           T* to = static_cast<T*>(cache.data) + (plane * cache.slots + layout.slots[token]) * dim;
           for (int64_t i = 0; i < dim; ++i) assign(to[i], from[i]);
@@ -88,10 +90,10 @@ INLINE Vec score_keys(const float* query, const T* keys, const int64_t* slots, i
 
 // `slots` and `weights` have room for `count` rounded up to whole vectors.
 template <class T>
-void attend_head(const float* query, const T* keys, const T* values, int64_t dim, int64_t* slots,
-                 int64_t count, float* weights, float* out) {
+void attend_head(const float* query, const T* keys, const T* values, const Attention& a,
+                 int64_t* slots, int64_t count, float* weights, float* out) {
+  const int64_t dim = a.head_dim, value_dim = a.latent ? a.latent : dim;
   for (int64_t i = count; i < count + kLanes; ++i) slots[i] = slots[0];
-  const float scale = 1 / __builtin_sqrtf(dim);
   Vec peaks = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) {
     UNROLL for (int key = 0; key < kLanes; ++key) {
@@ -99,7 +101,7 @@ void attend_head(const float* query, const T* keys, const T* values, int64_t dim
         __builtin_prefetch(reinterpret_cast<const char*>(values + slots[i + key] * dim) + byte, 0, 2);
       }
     }
-    Vec scores = score_keys(query, keys, slots + i, dim) * scale;
+    Vec scores = score_keys(query, keys, slots + i, dim) * a.scale;
     scores = lane_numbers() < int32_t(count - i) ? scores : splat(-kInfinity);
     peaks = greater(peaks, scores);
     store(weights + i, scores);
@@ -115,7 +117,7 @@ void attend_head(const float* query, const T* keys, const T* values, int64_t dim
 
   constexpr int kChains = kLanes == 16 ? 4 : 8;  // independent sums hide the adder's latency
   int64_t d = 0;
-  for (; d + kChains * kLanes <= dim; d += kChains * kLanes) {
+  for (; d + kChains * kLanes <= value_dim; d += kChains * kLanes) {
     Vec sums[kChains] = {};
     for (int64_t i = 0; i < count; ++i) {
       const T* value = values + slots[i] * dim + d;
@@ -125,12 +127,13 @@ void attend_head(const float* query, const T* keys, const T* values, int64_t dim
     }
     UNROLL for (int c = 0; c < kChains; ++c) store(out + d + c * kLanes, sums[c] / total);
   }
-  for (; d < dim; d += kLanes) {
+  for (; d < value_dim; d += kLanes) {
     Vec sum{};
     for (int64_t i = 0; i < count; ++i) {
-      sum = multiply_add(splat(weights[i]), load(values + slots[i] * dim + d, dim - d), sum);
+      sum = multiply_add(splat(weights[i]), load(values + slots[i] * dim + d, value_dim - d),
+                         sum);
     }
-    store(out + d, sum / total, dim - d);
+    store(out + d, sum / total, value_dim - d);
   }
 }
 
@@ -152,9 +155,10 @@ inline void attend(const float* qkv, const Attention& a, const Layout& layout, c
         const int64_t count = list_slots(layout, sequence, token, slots);
         const int64_t skipped = greater(lesser(a.first, count - 1), a.window ? count - a.window : 0);
         const T* keys = static_cast<const T*>(cache.data) + head / group * cache.slots * dim;
-        attend_head(qkv + token * qkv_width(a) + head * dim, keys,
-                    keys + a.kv_heads * cache.slots * dim, dim, slots + skipped, count - skipped,
-                    weights, out + (token * a.heads + head) * dim);
+        const T* values = a.latent ? keys : keys + a.kv_heads * cache.slots * dim;
+        attend_head(qkv + token * qkv_width(a) + head * dim, keys, values, a, slots + skipped,
+                    count - skipped, weights,
+                    out + (token * a.heads + head) * (a.latent ? a.latent : dim));
       }
     });
   });

@@ -94,52 +94,66 @@ void multiply_group(Tile tile, int rows, int panels) {
   }
 }
 
-template <class T>
-void linear_as(const Matrix& w, const float* x, int64_t rows, Norm norm, const float* residual,
-               float* out) {
-  // Rows are shared evenly among the tiles, and interleaved so that a tile reads one stream.
-  const int64_t tiles = rows <= kTallestTile ? 1 : ceil_div(rows, 6);
-  const auto first_row = [&](int64_t tile) { return tile * rows / tiles; };
-  auto* inputs = static_cast<float*>(scratch(rows * w.inputs * sizeof(float)));
-  parallel_for(tiles, kValuesPerThread / (6 * w.inputs), [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      const int64_t first = first_row(tile), height = first_row(tile + 1) - first;
-      float* to = inputs + first * w.inputs;
-      if (height == 1) normalize(x + first * w.inputs, w.inputs, norm, to);
-      else for (int64_t row = 0; row < height; ++row) {
-        normalize(x + (first + row) * w.inputs, w.inputs, norm, to + row, height);
-      }
-    }
-  });
+// Rows are shared evenly among tiles, and interleaved so that a tile reads one stream.
+struct Tiling {
+  int64_t rows, tiles = rows <= kTallestTile ? 1 : ceil_div(rows, 6);
 
-  constexpr int64_t kInputBytes = kPanelWidth * sizeof(T);
-  const int64_t panels = panel_count(w), panel_bytes = w.inputs * kInputBytes;
-  const int64_t groups = ceil_div(panels, kGroupPanels);
-  const int64_t grain = kValuesPerThread / (rows * w.inputs * kPanelWidth * kGroupPanels);
-  parallel_for(groups, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t group = begin; group < end; ++group) {
-      const int64_t panel = group * kGroupPanels;
-      const char* weights = static_cast<const char*>(w.data) + panel * panel_bytes;
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        // A lone tile prefetches just ahead of itself. Several each fetch a share of the next
-        // group, so that memory stays busy while they work on this one from the cache.
-        const int64_t stride = ceil_div(kInputBytes, tiles);
-        const char* ahead = tiles == 1 ? weights + kPrefetchBytes
-                                       : weights + kGroupPanels * panel_bytes +
-                                             lesser(tile * stride, kInputBytes - stride) * w.inputs;
-        const int64_t first = first_row(tile), at = first * w.outputs;
-        multiply_group<T>({w, inputs + first * w.inputs, residual ? residual + at : nullptr,
-                           out + at, panel, ahead, stride},
-                          first_row(tile + 1) - first, lesser<int64_t>(kGroupPanels, panels - panel));
-      }
+  int64_t first_row(int64_t tile) const { return tile * rows / tiles; }
+
+  template <class RowAt>
+  void interleave(int64_t tile, int64_t width, Norm norm, const RowAt& row_at, float* inputs) const {
+    const int64_t first = first_row(tile), height = first_row(tile + 1) - first;
+    float* to = inputs + first * width;
+    if (height == 1) return normalize(row_at(first), width, norm, to);
+    for (int64_t row = 0; row < height; ++row) {
+      normalize(row_at(first + row), width, norm, to + row, height);
     }
-  });
+  }
+};
+
+INLINE int64_t group_count(const Matrix& w) { return ceil_div(panel_count(w), kGroupPanels); }
+
+// All rows by one group of panels.
+template <class T>
+void multiply_rows(const Matrix& w, int64_t group, const Tiling& tiling, const float* inputs,
+                   const float* residual, float* out) {
+  constexpr int64_t kInputBytes = kPanelWidth * sizeof(T);
+  const int64_t panel = group * kGroupPanels, panel_bytes = w.inputs * kInputBytes;
+  const int panels = lesser<int64_t>(kGroupPanels, panel_count(w) - panel);
+  const char* weights = static_cast<const char*>(w.data) + panel * panel_bytes;
+  for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
+    // A lone tile prefetches just ahead of itself. Several each fetch a share of the next
+    // group, so that memory stays busy while they work on this one from the cache.
+    const int64_t stride = ceil_div(kInputBytes, tiling.tiles);
+    const char* ahead = tiling.tiles == 1 ? weights + kPrefetchBytes
+                                          : weights + kGroupPanels * panel_bytes +
+                                                lesser(tile * stride, kInputBytes - stride) * w.inputs;
+    const int64_t first = tiling.first_row(tile), at = first * w.outputs;
+    multiply_group<T>({w, inputs + first * w.inputs, residual ? residual + at : nullptr, out + at,
+                       panel, ahead, stride},
+                      tiling.first_row(tile + 1) - first, panels);
+  }
 }
 
 inline void linear(const Matrix& w, const float* x, int64_t rows, Norm norm, const float* residual,
                    float* out) {
   if (rows == 0) return;
-  with_type(w.format, [&](auto type) { linear_as<decltype(type)>(w, x, rows, norm, residual, out); });
+  const Tiling tiling{rows};
+  auto* inputs = static_cast<float*>(scratch(rows * w.inputs * sizeof(float)));
+  const auto row_at = [&](int64_t row) { return x + row * w.inputs; };
+  parallel_for(tiling.tiles, kValuesPerThread / (6 * w.inputs), [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) {
+      tiling.interleave(tile, w.inputs, norm, row_at, inputs);
+    }
+  });
+  with_type(w.format, [&](auto type) {
+    const int64_t grain = kValuesPerThread / (rows * w.inputs * kPanelWidth * kGroupPanels);
+    parallel_for(group_count(w), grain, [&](int64_t begin, int64_t end) {
+      for (int64_t group = begin; group < end; ++group) {
+        multiply_rows<decltype(type)>(w, group, tiling, inputs, residual, out);
+      }
+    });
+  });
 }
 
 }  // namespace specdecode::ISA

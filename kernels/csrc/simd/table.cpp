@@ -1,10 +1,12 @@
 // Compiled once for each instruction set, which ISA names.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "sampling.h"
 
 namespace specdecode::ISA {
 
-const Ops ops{kPanelWidth, pack, embed, linear, rms_norm, rotate_and_store, attend, choose};
+const Ops ops{kPanelWidth, pack, embed, linear, grouped_linear, route, rms_norm, rotate_and_store,
+              attend, choose};
 
 }  // namespace specdecode::ISA

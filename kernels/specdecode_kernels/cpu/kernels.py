@@ -1,11 +1,13 @@
 """Checks tensors and hands their addresses to the C++."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from specdecode_kernels import _native
 from specdecode_kernels.cpu.arena import Arena
-from specdecode_kernels.interface import AttentionLayer, Draws, Heads, Layout, Norm
+from specdecode_kernels.interface import AttentionLayer, Draws, Heads, Layout, Norm, Routing
 
 _FORMATS = {
     torch.float32: _native.Format.f32,
@@ -47,7 +49,7 @@ class _Linear:
         self._data = arena.take(columns * self.inputs * dtype.itemsize)
         self._scales = torch.empty(columns if dtype is torch.int8 else 0)
         self._bias = torch.empty(0 if bias is None else columns)
-        self._matrix = _native.Matrix(
+        self.matrix = _native.Matrix(
             self._data.data_ptr(),
             _FORMATS[dtype],
             self.outputs,
@@ -59,7 +61,7 @@ class _Linear:
         weight = weight.contiguous()
         bias = None if bias is None else bias.float().contiguous()
         ops.pack(
-            self._matrix,
+            self.matrix,
             _address(weight, (halves * self.outputs, self.inputs), weight.dtype),
             _FORMATS[weight.dtype],
             0 if bias is None else _address(bias, (len(weight),)),
@@ -71,7 +73,7 @@ class _Linear:
         rows = x.shape[0]
         out = torch.empty(rows, self.outputs)
         self._ops.linear(
-            self._matrix,
+            self.matrix,
             _address(x, (rows, self.inputs)),
             rows,
             0 if norm is None else _address(norm.weight, (self.inputs,)),
@@ -86,7 +88,32 @@ class _Linear:
             raise ValueError("a gated matrix is not an embedding")
         count = ids.shape[0]
         out = torch.empty(count, self.inputs)
-        self._ops.embed(self._matrix, _address(ids, (count,), torch.int64), count, out.data_ptr())
+        self._ops.embed(self.matrix, _address(ids, (count,), torch.int64), count, out.data_ptr())
+        return out
+
+
+class _GroupedLinear:
+    def __init__(self, ops: _native.Ops, members: list[_Linear]) -> None:
+        if len({(member.outputs, member.inputs) for member in members}) != 1:
+            raise ValueError("a group needs one or more matrices, all of one shape")
+        self._ops = ops
+        self._members = members
+        self._group = _native.MatrixGroup([member.matrix for member in members])
+
+    def __call__(self, x: Tensor, members: Tensor, weights: Tensor | None = None) -> Tensor:
+        (tokens, fan), first = members.shape, self._members[0]
+        row_per_pair = x.shape[0] != tokens
+        out = torch.empty(tokens * fan if weights is None else tokens, first.outputs)
+        self._ops.grouped_linear(
+            self._group,
+            _address(x, (tokens * fan if row_per_pair else tokens, first.inputs)),
+            tokens,
+            fan,
+            _address(members, (tokens, fan), torch.int64),
+            row_per_pair,
+            0 if weights is None else _address(weights, (tokens, fan)),
+            out.data_ptr(),
+        )
         return out
 
 
@@ -96,16 +123,20 @@ class _Attend:
         self._heads = heads
         self._kept_alive = layout, cache
         layers, self._slots = cache.shape[0], cache.shape[3]
-        start = _address(cache, (layers, 2, heads.kv, self._slots, heads.dim), cache.dtype)
+        start = _address(
+            cache, (layers, heads.planes, heads.kv, self._slots, heads.dim), cache.dtype
+        )
         layer_bytes = cache.stride(0) * cache.element_size()
         self._layers = range(start, start + layers * layer_bytes, layer_bytes)
         self._format = _FORMATS[cache.dtype]
         position_limit = heads.rotation.shape[0]
-        rotation = _address(heads.rotation, (position_limit, heads.dim))
-        self._attention = _native.Attention(heads.query, heads.kv, heads.dim, rotation)
+        rotation = _address(heads.rotation, (position_limit, heads.dim - heads.latent))
+        self._attention = _native.Attention(
+            heads.query, heads.kv, heads.dim, rotation, heads.score_scale, heads.latent
+        )
         tokens, (sequences, width) = layout.positions.shape[0], layout.page_table.shape
-        self._qkv_shape = tokens, (heads.query + 2 * heads.kv) * heads.dim
-        self._out_shape = tokens, heads.query * heads.dim
+        self._qkv_shape = tokens, (heads.query + heads.planes * heads.kv) * heads.dim
+        self._out_shape = tokens, heads.query * (heads.latent or heads.dim)
         self._layout = _native.Layout(
             tokens,
             sequences,
@@ -161,6 +192,32 @@ class CpuKernels:
         self, weight: Tensor, dtype: torch.dtype, *, bias: Tensor | None = None, gated: bool = False
     ) -> _Linear:
         return _Linear(self._ops, self._arena, weight, dtype, bias, gated)
+
+    def pack_group(
+        self, weights: Iterable[Tensor], dtype: torch.dtype, *, gated: bool = False
+    ) -> _GroupedLinear:
+        return _GroupedLinear(self._ops, [self.pack(each, dtype, gated=gated) for each in weights])
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        (rows, experts), chosen = logits.shape, routing.chosen
+        ids, weights = torch.empty(rows, chosen, dtype=torch.int64), torch.empty(rows, chosen)
+        self._ops.route(
+            _address(logits, (rows, experts)),
+            rows,
+            experts,
+            chosen,
+            routing.groups,
+            routing.kept_groups,
+            routing.sigmoid,
+            routing.normalize,
+            routing.scale,
+            0 if bias is None else _address(bias, (experts,)),
+            ids.data_ptr(),
+            weights.data_ptr(),
+        )
+        return ids, weights
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         rows, width = x.shape

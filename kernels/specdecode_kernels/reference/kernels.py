@@ -1,13 +1,14 @@
 """The definition of each kernel, which the other back ends are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from specdecode_kernels.interface import Attend, AttentionLayer, Draws, Heads, Layout, Norm
+from specdecode_kernels.interface import Attend, AttentionLayer, Draws, Heads, Layout, Norm, Routing
+from specdecode_kernels.reference.experts import GroupedLinear, route_row
 from specdecode_kernels.reference.sampling import choose_in_row
 
 
@@ -68,8 +69,9 @@ def _visible_slots(layout: Layout) -> list[Tensor]:
 
 
 def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
+    latent, x = x.tensor_split([-len(rotation)], -1)
     (a, b), (cos, sin) = x.chunk(2, -1), rotation.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    return torch.cat([latent, a * cos - b * sin, b * cos + a * sin], -1)
 
 
 def _attend(
@@ -80,18 +82,25 @@ def _attend(
     qkv: Tensor,
     layer: AttentionLayer,
 ) -> Tensor:
-    keys, values = cache[layer.index]
-    out = qkv.new_empty(len(qkv), heads.query * heads.dim)
+    keys = cache[layer.index, 0]
+    values = keys[..., : heads.latent] if heads.latent else cache[layer.index, 1]
+    out = qkv.new_empty(len(qkv), heads.query * values.shape[-1])
     for token, slots in enumerate(visible):
-        q, k, v = qkv[token].clone().view(-1, heads.dim).split([heads.query, heads.kv, heads.kv])
+        q, k, v = (
+            qkv[token]
+            .clone()
+            .view(-1, heads.dim)
+            .tensor_split([heads.query, heads.query + heads.kv])
+        )
         if norms := layer.query_and_key_norms:
             q, k = _normed(q, norms[0]), _normed(k, norms[1])
         rotation = heads.rotation[layout.positions[token]]
         keys[:, layout.slots[token]] = _rotated(k, rotation).to(cache.dtype)
-        values[:, layout.slots[token]] = v.to(cache.dtype)
+        if not heads.latent:
+            values[:, layout.slots[token]] = v.to(cache.dtype)
         seen = slots[min(layer.first, len(slots) - 1) :][-layer.window :]
         groups = _rotated(q, rotation).view(heads.kv, -1, heads.dim)
-        scores = groups @ keys[:, seen].float().mT * heads.dim**-0.5
+        scores = groups @ keys[:, seen].float().mT * heads.score_scale
         out[token] = (scores.softmax(-1) @ values[:, seen].float()).flatten()
     return out
 
@@ -106,6 +115,20 @@ class ReferenceKernels:
         self, weight: Tensor, dtype: torch.dtype, *, bias: Tensor | None = None, gated: bool = False
     ) -> _Linear:
         return _Linear(weight.to(self.device), dtype, bias, gated)
+
+    def pack_group(
+        self, weights: Iterable[Tensor], dtype: torch.dtype, *, gated: bool = False
+    ) -> GroupedLinear:
+        return GroupedLinear([self.pack(each, dtype, gated=gated) for each in weights])
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty(len(logits), routing.chosen)
+        experts = torch.empty_like(weights, dtype=torch.int64)
+        for index, row in enumerate(logits):
+            experts[index], weights[index] = route_row(row.clone(), routing, bias)
+        return experts, weights
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _by_row(partial(_normed, norm=norm), x, x.shape[1])

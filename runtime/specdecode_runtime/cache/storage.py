@@ -4,19 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from specdecode_runtime.checkpoint.config import ModelConfig
+from specdecode_kernels.interface import Heads
 
 
-def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
-    return config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
+def bytes_per_token(layers: int, heads: Heads, dtype: torch.dtype) -> int:
+    return layers * heads.planes * heads.kv * heads.dim * dtype.itemsize
 
 
 class KvStorage:
-    def __init__(
-        self, config: ModelConfig, slots: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        shape = config.layers, 2, config.kv_heads, slots, config.head_dim
-        self.tensor = torch.empty(shape, dtype=dtype, device=device)
+    def __init__(self, layers: int, heads: Heads, slots: int, dtype: torch.dtype) -> None:
+        shape = layers, heads.planes, heads.kv, slots, heads.dim
+        self.tensor = torch.empty(shape, dtype=dtype, device=heads.rotation.device)
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies each (source, destination) slot. All are read before any is written."""

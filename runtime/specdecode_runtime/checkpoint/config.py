@@ -5,28 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from specdecode_control.failures import LoadError, Reason
+from specdecode_runtime.checkpoint.families import FAMILIES, Experts, Family, Latent, Multipliers
 from specdecode_runtime.checkpoint.source import CONFIG_FILE, read_json
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """What a family assumes where its config is silent."""
-
-    max_positions: int
-    head_dim: int | None = None
-    sliding_window: int | None = None
-    window_is_opt_in: bool = False
-    """Qwen names a window even when `use_sliding_window` turns it off."""
-
-
-FAMILIES = {
-    "LlamaForCausalLM": Family(max_positions=2048),
-    "MistralForCausalLM": Family(max_positions=131072, sliding_window=4096),
-    "Qwen2ForCausalLM": Family(max_positions=32768, sliding_window=4096, window_is_opt_in=True),
-    "Qwen3ForCausalLM": Family(
-        max_positions=32768, head_dim=128, sliding_window=4096, window_is_opt_in=True
-    ),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +17,7 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
+    """Under latent attention, the rotated part alone."""
     norm_epsilon: float
     max_positions: int
     rope: dict[str, Any]
@@ -45,6 +26,9 @@ class ModelConfig:
     """Each layer's sliding window, or zero."""
     tied_embeddings: bool
     dtype: str | None
+    experts: Experts | None
+    latent: Latent | None
+    multipliers: Multipliers
 
     @property
     def layers(self) -> int:
@@ -99,26 +83,30 @@ def _parse(raw: dict[str, Any], family: Family) -> ModelConfig:
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads")
     max_positions = int(raw.get("max_position_embeddings") or family.max_positions)
-    rope = _rope(raw)
+    rope = {"rope_theta": family.rope_theta} | _rope(raw)
     if rope["rope_type"] in ("llama3", "yarn"):
         original = raw.get("original_max_position_embeddings", max_positions)
         original = rope.setdefault("original_max_position_embeddings", original)
         rope["factor"] = rope.get("factor") or max_positions / original
         if rope["rope_type"] == "yarn":  # Qwen's cards add YaRN and leave the limit as it was.
             max_positions = max(max_positions, int(original * rope["factor"]))
+    head_dim = raw.get("head_dim") or family.head_dim or hidden_size // heads
     return ModelConfig(
         vocab_size=int(raw["vocab_size"]),
         hidden_size=hidden_size,
         intermediate_size=int(raw["intermediate_size"]),
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=int(raw.get("head_dim") or family.head_dim or hidden_size // heads),
+        head_dim=int(raw["qk_rope_head_dim"] if family.latent else head_dim),
         norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
         max_positions=max_positions,
         rope=rope,
         windows=_windows(raw, family),
         tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
         dtype=raw.get("dtype") or raw.get("torch_dtype"),
+        experts=family.experts(raw) if family.experts else None,
+        latent=family.latent(raw) if family.latent else None,
+        multipliers=family.multipliers(raw),
     )
 
 
@@ -126,16 +114,18 @@ def _rope(raw: dict[str, Any]) -> dict[str, Any]:
     rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.get("type", "default"))
     theta = (raw.get("rope_parameters") or {}).get("rope_theta") or raw.get("rope_theta")
-    rope.setdefault("rope_theta", theta or 10000.0)
-    return rope
+    return {"rope_theta": theta} | rope if theta else rope
 
 
 def _windows(raw: dict[str, Any], family: Family) -> tuple[int, ...]:
     layers = int(raw["num_hidden_layers"])
     window = int(raw.get("sliding_window", family.sliding_window) or 0)
-    if not family.sliding_window or (family.window_is_opt_in and not raw.get("use_sliding_window")):
+    opted_out = family.window_is_opt_in and not raw.get("use_sliding_window")
+    if family.sliding_window is None or opted_out:
         return (0,) * layers
     if kinds := raw.get("layer_types"):
         return tuple(window if kind == "sliding_attention" else 0 for kind in kinds[:layers])
-    first = raw.get("max_window_layers", 28) if family.window_is_opt_in else 0
+    first = (
+        raw.get("max_window_layers", 28) if family.window_is_opt_in and not family.experts else 0
+    )
     return tuple(window if layer >= first else 0 for layer in range(layers))

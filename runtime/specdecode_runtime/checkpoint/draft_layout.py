@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 
 from specdecode_control.drafts import Draft
 from specdecode_control.failures import LoadError, Reason
-from specdecode_runtime.checkpoint.config import Family, ModelConfig, parse_config
+from specdecode_runtime.checkpoint.config import ModelConfig, parse_config
+from specdecode_runtime.checkpoint.families import FAMILIES, Family
 from specdecode_runtime.checkpoint.source import CONFIG_FILE, read_json
 
 _log = logging.getLogger(__name__)
@@ -22,26 +23,39 @@ MULTI_LAYER_PREFIX = "model.mtp.layers."
 
 
 class Kind(Enum):
-    """Each value says how a user asks for it."""
-
     STANDALONE = "STANDALONE"
     EAGLE = "EAGLE"
     EAGLE3 = "EAGLE3"
-    MULTI_LAYER = "EAGLE with multi-layer on"
+    MULTI_LAYER = "MULTI_LAYER"
+    NEXT_TOKEN = "NEXT_TOKEN"
+    """DeepSeek's MTP layer."""
+
+    @property
+    def asked_as(self) -> str:
+        others = {Kind.MULTI_LAYER: "EAGLE with multi-layer on", Kind.NEXT_TOKEN: "EAGLE"}
+        return others.get(self, self.value)
 
     @classmethod
     def of(cls, draft: Draft) -> "Kind":
         return cls.MULTI_LAYER if draft.multi_layer else cls(draft.algorithm)
 
 
-def kind_of(tensors: Iterable[str]) -> Kind:
+def next_token_layers(tensors: Iterable[str]) -> list[str]:
+    """DeepSeek's MTP layers, which are numbered on from the model's own."""
+    matches = (re.fullmatch(r"(model\.layers\.\d+)\.eh_proj\.weight", name) for name in tensors)
+    return _in_order(match[1] for match in matches if match)
+
+
+def kinds_of(tensors: Collection[str]) -> list[Kind]:
     """`architectures` cannot tell: many heads call themselves LlamaForCausalLM."""
     names = {name.removeprefix("model.") for name in tensors}
     if "mtp.layers.0.eh_proj.weight" in names:
-        return Kind.MULTI_LAYER
+        return [Kind.MULTI_LAYER]
+    if next_token_layers(tensors):
+        return [Kind.NEXT_TOKEN, Kind.STANDALONE]
     if names & {"midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"}:
-        return Kind.EAGLE3
-    return Kind.EAGLE if names & {"fc.weight", "fusion_fc.weight"} else Kind.STANDALONE
+        return [Kind.EAGLE3]
+    return [Kind.EAGLE if names & {"fc.weight", "fusion_fc.weight"} else Kind.STANDALONE]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +65,7 @@ class HeadLayout:
     config: ModelConfig
     prefix: str
     """Of the tensors outside the layers."""
+    head_name: str
     layer_names: list[str]
     taps: tuple[int, ...]
     """The target layers whose input it reads."""
@@ -73,9 +88,15 @@ def read_layout(
     speculators = "speculators_model_type" in raw
     decoder = raw.get("transformer_layer_config", raw)
     layers = _layer_names(kind, names)
-    config = parse_config(
-        {"vocab_size": target.vocab_size} | decoder, Family(max_positions=2048), path
+    family, prefix, head = (
+        Family(max_positions=2048),
+        "model." * ("model.fc.weight" in names),
+        "lm_head",
     )
+    if kind is Kind.NEXT_TOKEN:
+        family, decoder = FAMILIES["DeepseekV3ForCausalLM"], decoder | {"first_k_dense_replace": 0}
+        prefix, head = f"{layers[0]}.", f"{layers[0]}.shared_head.head"
+    config = parse_config({"vocab_size": target.vocab_size} | decoder, family, path)
     made_for = raw.get("target_hidden_size") or config.hidden_size
     if made_for != target.hidden_size:
         raise LoadError(
@@ -91,7 +112,8 @@ def read_layout(
         )
     return HeadLayout(
         config=replace(config, windows=(0,) * len(layers)),
-        prefix="model." if "model.fc.weight" in names else "",
+        prefix=prefix,
+        head_name=head,
         layer_names=layers,
         taps=_taps(raw, target.layers) if kind is Kind.EAGLE3 else (target.layers,),
         norm_before_residual=bool(raw.get("norm_before_residual")),
@@ -114,12 +136,18 @@ def _refuse_unknown_formats(raw: dict[str, Any], path: Path) -> None:
 
 
 def _layer_names(kind: Kind, tensors: set[str]) -> list[str]:
+    if kind is Kind.NEXT_TOKEN:
+        return next_token_layers(tensors)[:1]
     multi_layer = kind is Kind.MULTI_LAYER
     pattern = re.escape(MULTI_LAYER_PREFIX) if multi_layer else r"(model\.)?(midlayer|layers\.)"
     found = {match[0] for name in tensors if (match := re.match(pattern + r"\d*", name))}
     if not found:
         raise LoadError(Reason.MODEL_UNREADABLE, "the draft's tensors hold no decoder layer")
-    return sorted(found, key=lambda name: (len(name), name))
+    return _in_order(found)
+
+
+def _in_order(layers: Iterable[str]) -> list[str]:
+    return sorted(layers, key=lambda name: (len(name), name))
 
 
 def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:

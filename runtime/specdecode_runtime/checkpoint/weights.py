@@ -86,6 +86,10 @@ class Weights:
             )
         return tensor
 
+    def skip(self, *names: str) -> None:
+        """For tensors that are another rank's, or another model's."""
+        self._unread.difference_update(names)
+
     def require_all_read(self, *spare_suffixes: str, under: str = "") -> None:
         """A tensor that nothing asked for means a model that we would compute wrongly."""
         ours = (name for name in self._unread if name.startswith(under))

@@ -12,6 +12,7 @@ from typer import BadParameter, Option, echo
 from specdecode_control.failures import LoadError, Reason
 from specdecode_runtime.cli.api_process import run_and_exit
 from specdecode_runtime.cli.model_flags import ModelFlags
+from specdecode_runtime.cli.parallel_flags import ParallelFlags
 from specdecode_runtime.cli.speculation_flags import SpeculationFlags
 from specdecode_runtime.logs import LEVEL_VARIABLE, configure_logging
 from specdecode_runtime.prompts import Prompt, PromptFileError, read_prompts, user_message
@@ -36,8 +37,11 @@ def generate(
     seed: Annotated[int | None, Option(help="[default: a random one]")] = None,
     model: ModelFlags,
     speculation: SpeculationFlags,
+    parallel: ParallelFlags,
 ) -> None:
     """Answer a prompt, or a file of them, without a server."""
+    if parallel.node_rank:
+        raise BadParameter("on the other nodes, run `specdecode serve`", param_hint="--node-rank")
     questions = _questions(prompt, prompts)
     fields = {
         "max_tokens": max_tokens,
@@ -54,7 +58,7 @@ def generate(
             engine=model.engine_config(),
             speculation=speculation.speculation(),
         )
-        await _answer(settings, questions, fields, raw=raw, from_file=prompts)
+        await _answer(parallel.applied_to(settings), questions, fields, raw=raw, from_file=prompts)
 
     configure_logging(os.getenv(LEVEL_VARIABLE, "warning"))
     run_and_exit(work(), lambda failure: echo(failure, err=True))

@@ -1,7 +1,7 @@
 """`specdecode serve`."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +10,7 @@ from typer import Option
 from specdecode_control.failures import LoadError, Reason
 from specdecode_runtime.cli.api_process import run_and_exit
 from specdecode_runtime.cli.model_flags import ModelFlags
+from specdecode_runtime.cli.parallel_flags import ParallelFlags
 from specdecode_runtime.cli.speculation_flags import SpeculationFlags
 from specdecode_runtime.logs import LEVEL_VARIABLE, configure_logging
 from specdecode_runtime.server.settings import (
@@ -69,6 +70,7 @@ def serve(
     *,
     model: ModelFlags,
     speculation: SpeculationFlags,
+    parallel: ParallelFlags,
     server: ServerFlags,
     termination_log: Annotated[
         Path | None, Option(help="Gets the cause when the server fails.")
@@ -79,10 +81,12 @@ def serve(
     ] = "info",
 ) -> None:
     """Serve a model over the OpenAI API."""
-    from specdecode_runtime.server import run
+    from specdecode_runtime.server import follower, run
 
     async def work() -> None:
-        await run.serve(_settings(model, speculation, server))
+        settings = _settings(model, speculation, server)
+        settings = replace(settings, model=parallel.applied_to(settings.model))
+        await (follower.follow if parallel.node_rank else run.serve)(settings)
 
     def report(failure: str) -> None:
         _log.error("%s", failure)

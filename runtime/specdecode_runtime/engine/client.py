@@ -6,7 +6,6 @@ import itertools
 import logging
 import pickle
 import socket
-import sys
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
@@ -16,7 +15,16 @@ from specdecode_control.policy import Policy
 from specdecode_control.stats import Stats
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import EngineInfo, Job, Output
-from specdecode_runtime.engine.protocol import HEADER, Abort, Call, Flush, Update, frame
+from specdecode_runtime.engine.protocol import (
+    HEADER,
+    RANK_COMMAND,
+    Abort,
+    Call,
+    Flush,
+    Start,
+    Update,
+    frame,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -56,14 +64,14 @@ class EngineClient:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "specdecode_runtime.engine.process"),
+                *RANK_COMMAND,
                 str(theirs.fileno()),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
         client = cls(process, *await asyncio.open_connection(sock=ours), watchdog_timeout)
         try:
-            client._send(config)
+            client._send(Start(config, config.parallelism.local_ranks[0]))
             greeting = await client._receive()
             if isinstance(greeting, LoadError):
                 raise greeting

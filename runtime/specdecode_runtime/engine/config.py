@@ -1,8 +1,10 @@
 """What an engine is started with. Drafts and the policy are set while it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from specdecode_runtime.parallel.settings import Parallelism
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +18,7 @@ class EngineConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernel_backend: Literal["auto", "cpu", "reference"] = "auto"
     threads: int | None = None
-    """By default, the cores that the cgroup allows."""
+    """By default, the cores that the cgroup allows, shared among the node's ranks."""
     max_running_requests: int = 64
     max_total_tokens: int | None = None
     """The KV cache's size. By default it follows the memory that the cgroup allows."""
@@ -24,3 +26,6 @@ class EngineConfig:
     chunked_prefill_size: int = 512
     """The most prompt tokens in one step."""
     prefix_cache: bool = True
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    timeline_folder: Path | None = None
+    """Gets a trace of each rank's computing and waiting."""

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor
 
 from specdecode_control.drafts import Draft, Drafts
-from specdecode_control.stats import Stats
-from specdecode_runtime.engine.batch import build_batch
+from specdecode_control.stats import Stats, StepCost
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import EngineInfo, Job, Output
 from specdecode_runtime.engine.outputs import describe, score_prompt
@@ -18,6 +17,11 @@ from specdecode_runtime.engine.span import Span, compaction
 from specdecode_runtime.engine.tally import Tally
 from specdecode_runtime.engine.target import load_target
 from specdecode_runtime.engine.verifier import Candidate, verify
+from specdecode_runtime.overlap.runner import Runner
+from specdecode_runtime.overlap.split import token_count
+from specdecode_runtime.overlap.timeline import Timeline
+from specdecode_runtime.parallel.groups import Ranks
+from specdecode_runtime.parallel.rendezvous import pick_device
 from specdecode_runtime.sampling.grammar import Grammar, Grammars
 from specdecode_runtime.sampling.rules import Rules
 from specdecode_runtime.speculative.drafter import Drafter, Kept
@@ -27,8 +31,11 @@ from specdecode_runtime.speculative.tree import Tree
 
 
 class Engine:
-    def __init__(self, config: EngineConfig) -> None:
-        self.target = target = load_target(config)
+    def __init__(self, config: EngineConfig, ranks: Ranks | None = None) -> None:
+        """One rank's engine. Ranks that share requests must be given the same calls."""
+        ranks = ranks or Ranks(pick_device(config.device))
+        self.target = target = load_target(config, ranks)
+        self._runner = Runner(target, Timeline(config.timeline_folder, ranks.everyone.rank))
         self.info = EngineInfo(
             device="cuda" if target.model.kernels.device.type == "cuda" else "cpu",
             kernel_backend=target.model.kernels.name,
@@ -89,23 +96,34 @@ class Engine:
         band = self.speculator.begin_step(len(self.scheduler.running))
         plan = self.scheduler.plan(band)
         if not plan:
+            if self.target.dispatcher:  # Other ranks' tokens still need the experts here.
+                self._runner.run([], (), None)
             return []
 
-        started = time.perf_counter()
+        started, waited = time.perf_counter(), self.target.ranks.waited_seconds
         trees = self.speculator.propose(plan, band)
         drafted = time.perf_counter()
         spans, candidates = self._lay_out(plan, trees)
+        replays = self.speculator.replays(plan)
+        spans += map(_chain, replays)
         hidden, taps = self._forward(plan, spans)
         outputs, paths = self._accept(candidates, hidden)
         verified = time.perf_counter()
-        self.speculator.observe(_kept(plan, spans, paths), taps)
+        self.speculator.observe(_kept([*plan, *replays], spans, paths), taps)
         self._tally.add_step(
-            self.speculator.current.name,
-            plan,
-            tokens=sum(len(span.tokens) for span in spans),
-            committed=sum(len(output.tokens) for output in outputs),
-            drafting=drafted - started + time.perf_counter() - verified,
-            verifying=verified - drafted,
+            StepCost(
+                drafter=self.speculator.current.name,
+                batch_size=len(plan),
+                tokens=token_count(spans),
+                draft_steps=max(work.depth for work in plan),
+                prefill=any(work.reads_prompt for work in (*plan, *replays)),
+                overlapped=self._runner.overlapped,
+                count=1,
+                committed_tokens=sum(len(output.tokens) for output in outputs),
+                draft_seconds=drafted - started + time.perf_counter() - verified,
+                verify_seconds=verified - drafted,
+                communication_seconds=self.target.ranks.waited_seconds - waited,
+            )
         )
         for output in outputs:
             if output.finish:
@@ -132,6 +150,9 @@ class Engine:
             preemptions=tally.preemptions,
             acceptance=dict(tally.acceptance),
             step_costs=tuple(tally.step_costs.values()),
+            dispatcher=self.target.dispatcher.name if self.target.dispatcher else None,
+            rank_tokens=(tally.computed_tokens,),
+            expert_tokens=tuple(self._runner.expert_tokens.tolist()),
         )
 
     def _check(self, job: Job) -> None:
@@ -153,13 +174,12 @@ class Engine:
         spans, candidates, row = [], [], 0
         for work, tree in zip(plan, trees, strict=True):
             request = work.request
-            tokens = request.tokens[work.start : work.end]
             if work.end < len(request.tokens):
-                spans.append(Span(tokens, work.start, request.pages))
+                spans.append(_chain(work))
                 continue
             rules = self._rules[request]
             tree = rules.prune(tree)
-            nodes = 1 + len(tree)
+            tokens, nodes = request.tokens[work.start : work.end], 1 + len(tree)
             parents = [-1, *tree.parents]
             spans.append(Span([*tokens, *tree.tokens], work.start, request.pages, parents, nodes))
             candidates.append(Candidate(work, tree, rules, slice(row, row + nodes)))
@@ -170,20 +190,20 @@ class Engine:
         self, plan: Sequence[Work], spans: Sequence[Span]
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Gives the last states of the candidates' nodes, and the drafters' taps of all tokens."""
-        model = self.target.model
-        batch = build_batch(spans, self.target.pool.page_size, model.kernels.device)
-        states = model.forward(batch, self.target.cache, self.speculator.taps)
+        states = self._runner.run(spans, self.speculator.taps, self.speculator.policy.overlap)
         row = 0
-        for work, span in zip(plan, spans, strict=True):
+        output_rows: list[int] = []
+        for work, span in zip(plan, spans[: len(plan)], strict=True):
             if work.request.job.prompt_logprobs:
-                score_prompt(work, states.last[row:], model)
+                score_prompt(work, states.last[row:], self.target.model)
             self.scheduler.advance(work.request, work.end)
             row += len(span.tokens)
-        return states.last.index_select(0, batch.output_rows), states.taps
+            output_rows.extend(range(row - span.outputs, row))
+        return states.last[output_rows], states.taps
 
     def _accept(
         self, candidates: Sequence[Candidate], hidden: Tensor
-    ) -> tuple[list[Output], dict[Request, list[int]]]:
+    ) -> tuple[list[Output], dict[Work, list[int]]]:
         """Also gives each request's accepted nodes, from the root."""
         model, tally = self.target.model, self._tally
         logits = model.logits(hidden)
@@ -203,20 +223,24 @@ class Engine:
             if not output.finish:
                 candidate.rules.commit(output.tokens)
             root, path = work.end - 1, verdict.path[: 1 + output.accepted]
-            paths[request] = path
+            paths[work] = path
             moves += compaction(request.pages, self.target.pool.page_size, root, path)
             self.scheduler.advance(request, root + len(path))
         self.target.cache.move(moves)
         return outputs, paths
 
 
+def _chain(work: Work) -> Span:
+    return Span(work.request.tokens[work.start : work.end], work.start, work.request.pages)
+
+
 def _kept(
-    plan: Sequence[Work], spans: Sequence[Span], paths: Mapping[Request, list[int]]
+    plan: Sequence[Work], spans: Sequence[Span], paths: Mapping[Work, list[int]]
 ) -> list[Kept]:
     kept, first = [], 0
     for work, span in zip(plan, spans, strict=True):
         root = first + work.end - work.start - 1
-        nodes = paths.get(work.request, [0])
+        nodes = paths.get(work, [0])
         kept.append(
             Kept(work.request, work.start, [*range(first, root), *(root + n for n in nodes)])
         )

@@ -1,21 +1,32 @@
-"""Messages between the API process and its engine process, over a private socket pair."""
+"""Messages between the API process and rank 0, over a private socket pair, and between ranks."""
 
 import pickle
 import struct
+import sys
 from dataclasses import dataclass, field
 
 from specdecode_control.drafts import Drafts
 from specdecode_control.failures import LoadError
 from specdecode_control.policy import Policy
 from specdecode_control.stats import Stats
+from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import Job, Output
 
+RANK_COMMAND = sys.executable, "-P", "-m", "specdecode_runtime.engine.process"
+"""Takes the socket's file descriptor."""
 HEADER = struct.Struct("!Q")
 
 
 def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(body)) + body
+
+
+@dataclass(frozen=True)
+class Start:
+    config: EngineConfig
+    rank: int
+    meeting_file: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,3 +56,40 @@ class Update:
     replies: dict[int, LoadError | None] = field(default_factory=dict)
     """By call number."""
     stats: Stats | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job: Job
+    expert_rank: int
+
+
+@dataclass(frozen=True)
+class Load:
+    drafts: Drafts
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """One rank's result, and then the replica's: the drafts are installed if none failed."""
+
+    failure: LoadError | None
+
+
+Order = Assignment | Abort | Policy | Flush | Load | Loaded
+
+
+@dataclass(frozen=True)
+class Round:
+    """What all ranks do next."""
+
+    orders: list[Order]
+    step: bool
+    wants_stats: bool
+
+
+@dataclass
+class Report:
+    outputs: list[Output]
+    loaded: Loaded | None
+    stats: Stats | None

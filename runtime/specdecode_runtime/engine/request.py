@@ -53,3 +53,7 @@ class Work:
     """How deep a tree may follow."""
     room: int = 0
     """KV slots set aside after `end`, for the target's tree and for a draft model's."""
+
+    @property
+    def reads_prompt(self) -> bool:
+        return self.start < len(self.request.job.prompt) or self.end - self.start > 1

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from specdecode_control.stats import Acceptance, StepCost
-from specdecode_runtime.engine.request import Work
+from specdecode_control.stats import Acceptance, Stats, StepCost
+from specdecode_control.totals import add_acceptance, add_cost, add_costs, add_lists
 from specdecode_runtime.speculative.tree import Tree
 
 
@@ -27,9 +28,10 @@ class Tally:
         self.prompt_tokens = 0
         self.cached_prompt_tokens = 0
         self.generated_tokens = 0
+        self.computed_tokens = 0
         self.preemptions = 0
         self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)
-        self.step_costs: dict[tuple[str, int, int, int, bool], StepCost] = {}
+        self.step_costs: dict[object, StepCost] = {}
 
     def add_tree(self, drafter: str, tree: Tree, path: Sequence[int]) -> None:
         acceptance = self.acceptance[drafter]
@@ -41,32 +43,36 @@ class Tally:
                 _count(acceptance.offered, depth, rank, 1)
                 _count(acceptance.accepted, depth, rank, child in path)
 
-    def add_step(
-        self,
-        drafter: str,
-        plan: Sequence[Work],
-        tokens: int,
-        *,
-        committed: int,
-        drafting: float,
-        verifying: float,
-    ) -> None:
-        self.generated_tokens += committed
-        depth = max(work.depth for work in plan)
-        prefill = any(
-            work.start < len(work.request.job.prompt) or work.end - work.start > 1 for work in plan
-        )
-        key = drafter, _bucket(len(plan)), _bucket(tokens), depth, prefill
-        if key not in self.step_costs:
-            self.step_costs[key] = StepCost(
-                drafter=drafter,
-                batch_size=key[1],
-                tokens=key[2],
-                draft_steps=depth,
-                prefill=prefill,
+    def add_step(self, cost: StepCost) -> None:
+        self.generated_tokens += cost.committed_tokens
+        self.computed_tokens += cost.tokens
+        sizes = replace(cost, batch_size=_bucket(cost.batch_size), tokens=_bucket(cost.tokens))
+        add_cost(self.step_costs, sizes)
+
+
+def join_stats(parts: Sequence[Stats]) -> Stats:
+    """A replica's stats, from those of its expert-parallel ranks."""
+    if len(parts) == 1:
+        return parts[0]
+    drafters = {name: None for part in parts for name in part.acceptance}
+    return replace(
+        parts[0],
+        drafts=next((part.drafts for part in parts if part.drafts.failed), parts[0].drafts),
+        requests_running=sum(part.requests_running for part in parts),
+        requests_waiting=sum(part.requests_waiting for part in parts),
+        kv_pages_total=sum(part.kv_pages_total for part in parts),
+        kv_pages_used=sum(part.kv_pages_used for part in parts),
+        prompt_tokens=sum(part.prompt_tokens for part in parts),
+        cached_prompt_tokens=sum(part.cached_prompt_tokens for part in parts),
+        generated_tokens=sum(part.generated_tokens for part in parts),
+        preemptions=sum(part.preemptions for part in parts),
+        acceptance={
+            name: add_acceptance(
+                [part.acceptance[name] for part in parts if name in part.acceptance]
             )
-        cost = self.step_costs[key]
-        cost.count += 1
-        cost.committed_tokens += committed
-        cost.draft_seconds += drafting
-        cost.verify_seconds += verifying
+            for name in drafters
+        },
+        step_costs=add_costs(cost for part in parts for cost in part.step_costs),
+        rank_tokens=tuple(tokens for part in parts for tokens in part.rank_tokens),
+        expert_tokens=tuple(add_lists(part.expert_tokens for part in parts)),
+    )

@@ -1,4 +1,4 @@
-"""Loads the model that is served, and sizes its KV cache."""
+"""Loads this rank's share of the model that is served, and sizes its KV cache."""
 
 import logging
 from dataclasses import dataclass
@@ -10,12 +10,16 @@ from specdecode_control.failures import LoadError, Reason
 from specdecode_kernels.backends import BackendUnavailableError, select_kernels
 from specdecode_runtime.cache.pages import PagePool
 from specdecode_runtime.cache.storage import KvStorage, bytes_per_token
-from specdecode_runtime.checkpoint.config import read_config
+from specdecode_runtime.checkpoint.config import ModelConfig, read_config
 from specdecode_runtime.checkpoint.weights import Weights
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.resources import spare_memory, usable_cores
-from specdecode_runtime.models.decoder import Decoder, storage_dtype
-from specdecode_runtime.models.parts import Parts
+from specdecode_runtime.models.decoder import Decoder
+from specdecode_runtime.models.parts import Parts, storage_dtype, why_not_split
+from specdecode_runtime.parallel.dispatch import Dispatcher, Traffic
+from specdecode_runtime.parallel.dispatchers.selection import select_dispatcher
+from specdecode_runtime.parallel.groups import Ranks
+from specdecode_runtime.parallel.mail import failing_together
 
 _log = logging.getLogger(__name__)
 
@@ -33,38 +37,42 @@ class Target:
     pool: PagePool
     context_length: int
     fallbacks: tuple[str, ...]
+    ranks: Ranks
+    dispatcher: Dispatcher | None
+    """None where this rank holds all the experts, if there are any."""
 
     @property
     def slots(self) -> int:
         return self.pool.total * self.pool.page_size
 
 
-def load_target(config: EngineConfig) -> Target:
-    model_config = read_config(config.folder)
-    context = config.context_length or model_config.max_positions
-    if context > model_config.max_positions:
-        raise LoadError(
-            Reason.INVALID_SETTINGS,
-            f"the context length {context} is above the model's {model_config.max_positions}",
+def load_target(config: EngineConfig, ranks: Ranks) -> Target:
+    """All ranks return, or all raise a LoadError."""
+    with failing_together(ranks.everyone):
+        model_config = read_config(config.folder)
+        context = _context_length(config, model_config)
+        dtype = storage_dtype(model_config, config.dtype)
+        model, fallbacks = _load_model(config, model_config, ranks, dtype, context)
+
+    dispatcher = None
+    if (experts := model_config.experts) and ranks.expert.size > 1:
+        traffic = Traffic(
+            group=ranks.expert,
+            device=ranks.device,
+            dtype=dtype,
+            hidden_size=model_config.hidden_size,
+            experts=experts.count,
+            fan=experts.routing.chosen,
         )
-    device = _pick_device(config.device)
-    try:
-        kernels, fallbacks = select_kernels(
-            config.kernel_backend, device, config.threads or usable_cores()
-        )
-    except BackendUnavailableError as error:
-        raise LoadError(Reason.DEVICE_UNAVAILABLE, str(error)) from error
+        with failing_together(ranks.everyone):
+            dispatcher, passed_over = select_dispatcher(config.parallelism, traffic)
+        fallbacks += passed_over
     for fallback in fallbacks:
         _log.warning("%s", fallback)
 
-    dtype = storage_dtype(model_config, config.dtype)
-    packed_dtype = torch.int8 if config.quantization == "int8" else dtype
-    with Weights(config.folder) as weights:
-        model = Decoder(Parts(weights, model_config, kernels, packed_dtype), context)
-
-    tokens = config.max_total_tokens or _affordable_tokens(
-        config, device, context, bytes_per_token(model_config, dtype)
-    )
+    token_bytes = bytes_per_token(model_config.layers, model.heads, dtype)
+    tokens = config.max_total_tokens or _affordable_tokens(config, ranks, context, token_bytes)
+    [tokens] = min(ranks.everyone.numbers(tokens))  # Ranks that share requests share page numbers.
     pool = PagePool(tokens // config.page_size, config.page_size)
     slots = pool.total * pool.page_size
     if slots < (config.context_length or 2):
@@ -75,24 +83,45 @@ def load_target(config: EngineConfig) -> Target:
         )
     if slots < context:
         _log.warning("the KV cache limits the context length to %d of %d tokens", slots, context)
-    cache = KvStorage(model_config, slots, dtype, device)
-    return Target(config.folder, model, cache, pool, min(context, slots), tuple(fallbacks))
+    cache = KvStorage(model_config.layers, model.heads, slots, dtype)
+    return Target(
+        config.folder, model, cache, pool, min(context, slots), tuple(fallbacks), ranks, dispatcher
+    )
 
 
-def _pick_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        why = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
-        raise LoadError(Reason.DEVICE_UNAVAILABLE, f"the device cuda was asked for, but {why}")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+def _context_length(config: EngineConfig, model: ModelConfig) -> int:
+    context = config.context_length or model.max_positions
+    if context > model.max_positions:
+        raise LoadError(
+            Reason.INVALID_SETTINGS,
+            f"the context length {context} is above the model's {model.max_positions}",
+        )
+    return context
 
 
-def _affordable_tokens(
-    config: EngineConfig, device: torch.device, context: int, token_bytes: int
-) -> int:
-    spare = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else spare_memory()
+def _load_model(
+    config: EngineConfig, model: ModelConfig, ranks: Ranks, dtype: torch.dtype, context: int
+) -> tuple[Decoder, list[str]]:
+    if problem := why_not_split(model, ranks.tensor.size, ranks.expert.size):
+        raise LoadError(Reason.INVALID_SETTINGS, problem)
+    threads = config.threads or max(usable_cores() // ranks.on_this_node, 1)
+    try:
+        kernels, fallbacks = select_kernels(config.kernel_backend, ranks.device, threads)
+    except BackendUnavailableError as error:
+        raise LoadError(Reason.DEVICE_UNAVAILABLE, str(error)) from error
+    packed_dtype = torch.int8 if config.quantization == "int8" else dtype
+    with Weights(config.folder) as weights:
+        parts = Parts(weights, model, kernels, packed_dtype, ranks.tensor, ranks.expert)
+        return Decoder(parts, context), fallbacks
+
+
+def _affordable_tokens(config: EngineConfig, ranks: Ranks, context: int, token_bytes: int) -> int:
+    device = ranks.device
+    on_gpu = device.type == "cuda"
+    spare = torch.cuda.mem_get_info(device)[0] if on_gpu else spare_memory() // ranks.on_this_node
     affordable = int(spare * _SHARE_OF_SPARE_MEMORY[device.type]) // token_bytes
     one_request = context + config.page_size
     wanted = config.max_running_requests * one_request
-    if device.type == "cpu":
+    if not on_gpu:
         wanted = min(wanted, max(_ENOUGH_FOR_A_CPU // token_bytes, one_request))
     return min(affordable, wanted)

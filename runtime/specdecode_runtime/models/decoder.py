@@ -3,16 +3,16 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from specdecode_runtime.cache.storage import KvStorage
-from specdecode_runtime.checkpoint.config import ModelConfig
-from specdecode_runtime.checkpoint.weights import FLOAT_TYPES
+from specdecode_runtime.checkpoint.draft_layout import next_token_layers
 from specdecode_runtime.engine.batch import Batch
 from specdecode_runtime.models.layers import DecoderLayer
+from specdecode_runtime.models.linears import scaled
 from specdecode_runtime.models.parts import Parts
 from specdecode_runtime.models.stages import Stages, drain
+from specdecode_runtime.parallel.dispatch import Channel, LocalChannel
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,35 +33,39 @@ class Decoder:
         vocab, width = config.vocab_size, config.hidden_size
         # Some tied checkpoints keep the one matrix under the head's name.
         head_only = config.tied_embeddings and "model.embed_tokens.weight" not in parts.weights
-        self.embedding = parts.linear(
-            {"lm_head" if head_only else "model.embed_tokens": vocab}, width
-        )
-        self.head = (
-            self.embedding if config.tied_embeddings else parts.linear({"lm_head": vocab}, width)
-        )
+        name = "lm_head" if head_only else "model.embed_tokens"
+        embedding = parts.linear({name: vocab}, width)
+        if config.tied_embeddings and parts.tensor.size == 1:
+            head = embedding
+        else:
+            head = parts.vocabulary_head(name if config.tied_embeddings else "lm_head", vocab)
+        self.embedding = scaled(embedding, config.multipliers.embedding)
+        self.head = scaled(head, config.multipliers.logits)
         self._layers = [
             DecoderLayer(parts, f"model.layers.{index}", index) for index in range(config.layers)
         ]
         self.norm = parts.norm("model.norm")
+        draft_layers = tuple(f"{name}." for name in next_token_layers(parts.weights.shapes))
+        parts.weights.skip(
+            *(name for name in parts.weights.shapes if name.startswith(draft_layers))
+        )
         parts.weights.require_all_read("lm_head.weight", "rotary_emb.inv_freq")
 
-    def stages(self, batch: Batch, cache: KvStorage, taps: Container[int] = ()) -> Stages[States]:
+    def stages(
+        self, batch: Batch, cache: KvStorage, taps: Container[int], channel: Channel
+    ) -> Stages[States]:
         attend = self.kernels.plan_attention(self.heads, batch.layout, cache.tensor)
         hidden = self.embedding.rows(batch.token_ids)
         tapped = {}
         for index, layer in enumerate(self._layers):
             if index in taps:
                 tapped[index] = hidden
-            hidden = yield from layer.stages(hidden, attend)
+            hidden = yield from layer.stages(hidden, attend, channel)
         return States(hidden, tapped | {len(self._layers): hidden})
 
-    def forward(self, batch: Batch, cache: KvStorage, taps: Container[int] = ()) -> States:
-        return drain(self.stages(batch, cache, taps))
+    def forward(self, batch: Batch, cache: KvStorage) -> States:
+        """For a model whose experts are all on this rank."""
+        return drain(self.stages(batch, cache, (), LocalChannel()))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, norm=self.norm)
-
-
-def storage_dtype(config: ModelConfig, name: str = "auto") -> torch.dtype:
-    """A config that names no type gets fp32, which loses nothing."""
-    return FLOAT_TYPES.get(str(config.dtype) if name == "auto" else name, torch.float32)

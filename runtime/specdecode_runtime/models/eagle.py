@@ -13,10 +13,11 @@ from torch import Tensor
 
 from specdecode_kernels.interface import Attend, Norm
 from specdecode_runtime.checkpoint.draft_layout import MULTI_LAYER_PREFIX, HeadLayout
-from specdecode_runtime.models.decoder import Decoder, storage_dtype
-from specdecode_runtime.models.layers import DecoderLayer, Mlp, SelfAttention
-from specdecode_runtime.models.parts import Parts
-from specdecode_runtime.models.stages import drain
+from specdecode_runtime.models.attention import SelfAttention
+from specdecode_runtime.models.decoder import Decoder
+from specdecode_runtime.models.feed_forward import Mlp
+from specdecode_runtime.models.layers import DecoderLayer
+from specdecode_runtime.models.parts import Parts, storage_dtype
 
 _SPARE_TENSORS = "t2d", "rotary_emb.inv_freq"
 
@@ -52,7 +53,7 @@ class Eagle:
     def __call__(self, embedded: Tensor, features: Tensor, attend: Attend, step: int) -> Tensor:
         hidden = self._join(torch.cat([embedded, features], 1))
         for layer in self._layers:
-            hidden = drain(layer.stages(hidden, attend))
+            hidden = layer(hidden, attend)
         return hidden
 
 
@@ -102,24 +103,24 @@ class Eagle3:
         residual = normed if self._layout.norm_before_residual else features
         hidden = self._mlp(self._attention(joined, None, residual, attend), self._mlp_norm)
         for layer in self._further_layers:
-            hidden = drain(layer.stages(hidden, attend))
+            hidden = layer(hidden, attend)
         return rms_norm(hidden, self._output_norm) if self._output_norm else hidden
 
 
 class _StepLayer:
-    def __init__(self, parts: Parts, name: str, step: int) -> None:
+    def __init__(self, parts: Parts, name: str, step: int, output_norm: str) -> None:
         self._kernels = parts.kernels
         width = parts.config.hidden_size
         self._token_norm = parts.norm(f"{name}.enorm")
         self._feature_norm = parts.norm(f"{name}.hnorm")
         self._join = parts.linear({f"{name}.eh_proj": width}, 2 * width)
         self._block = DecoderLayer(parts, name, step, first=step + 1)
-        self._output_norm = parts.norm(f"{name}.final_layernorm")
+        self._output_norm = parts.norm(f"{name}.{output_norm}")
 
     def __call__(self, embedded: Tensor, features: Tensor, attend: Attend) -> Tensor:
         rms_norm = self._kernels.rms_norm
         halves = [rms_norm(embedded, self._token_norm), rms_norm(features, self._feature_norm)]
-        hidden = drain(self._block.stages(self._join(torch.cat(halves, 1)), attend))
+        hidden = self._block(self._join(torch.cat(halves, 1)), attend)
         return rms_norm(hidden, self._output_norm)
 
 
@@ -129,7 +130,8 @@ class MultiLayerEagle:
     def __init__(self, parts: Parts, layout: HeadLayout, target: Decoder) -> None:
         self.head_norm: Norm | None = None
         self._steps = [
-            _StepLayer(parts, name, step) for step, name in enumerate(layout.layer_names)
+            _StepLayer(parts, name, step, "final_layernorm")
+            for step, name in enumerate(layout.layer_names)
         ]
         parts.weights.require_all_read(*_SPARE_TENSORS, under=MULTI_LAYER_PREFIX)
 
@@ -138,3 +140,20 @@ class MultiLayerEagle:
 
     def __call__(self, embedded: Tensor, features: Tensor, attend: Attend, step: int) -> Tensor:
         return self._steps[step](embedded, features, attend)
+
+
+class NextToken:
+    """DeepSeek's MTP layer. Like EAGLE, it serves every step and feeds on its own output."""
+
+    def __init__(self, parts: Parts, layout: HeadLayout, target: Decoder) -> None:
+        self.head_norm: Norm | None = None
+        self._kernels = parts.kernels
+        self._target_norm = target.norm
+        self._layer = _StepLayer(parts, layout.layer_names[0], 0, "shared_head.norm")
+        parts.weights.require_all_read(*_SPARE_TENSORS, under=layout.prefix)
+
+    def fuse(self, taps: list[Tensor]) -> Tensor:
+        return self._kernels.rms_norm(taps[0], self._target_norm)
+
+    def __call__(self, embedded: Tensor, features: Tensor, attend: Attend, step: int) -> Tensor:
+        return self._layer(embedded, features, attend)

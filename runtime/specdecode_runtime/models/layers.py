@@ -1,59 +1,39 @@
-"""The blocks of a decoder layer."""
+"""A decoder layer, written once as stages."""
 
 from torch import Tensor
 
-from specdecode_kernels.interface import Attend, AttentionLayer, Norm
+from specdecode_kernels.interface import Attend
+from specdecode_runtime.models.attention import LatentAttention, SelfAttention
+from specdecode_runtime.models.feed_forward import Mixture, Mlp
 from specdecode_runtime.models.parts import Parts
-from specdecode_runtime.models.stages import Stages
-
-
-class SelfAttention:
-    """Qwen2's biases and Qwen3's query and key norms apply when the checkpoint has them."""
-
-    def __init__(
-        self, parts: Parts, prefix: str, index: int, *, inputs: int | None = None, first: int = 0
-    ) -> None:
-        config = parts.config
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self._qkv = parts.linear(
-            {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys},
-            inputs or config.hidden_size,
-        )
-        self._output = parts.linear({f"{prefix}.o_proj": config.hidden_size}, queries)
-        norms = None
-        if f"{prefix}.q_norm.weight" in parts.weights:
-            norms = (
-                parts.norm(f"{prefix}.q_norm", config.head_dim),
-                parts.norm(f"{prefix}.k_norm", config.head_dim),
-            )
-        self._layer = AttentionLayer(index, config.windows[index], norms, first)
-
-    def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor, attend: Attend) -> Tensor:
-        return self._output(attend(self._qkv(x, norm=norm), self._layer), residual=residual)
-
-
-class Mlp:
-    def __init__(self, parts: Parts, prefix: str) -> None:
-        outer, inner = parts.config.hidden_size, parts.config.intermediate_size
-        self._gate_and_up = parts.linear(
-            {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}, outer, gated=True
-        )
-        self._down = parts.linear({f"{prefix}.down_proj": outer}, inner)
-
-    def __call__(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._down(self._gate_and_up(x, norm=norm), residual=x)
+from specdecode_runtime.models.stages import Stages, drain
+from specdecode_runtime.parallel.dispatch import Channel, LocalChannel
 
 
 class DecoderLayer:
     def __init__(
         self, parts: Parts, prefix: str, index: int, *, first: int = 0, input_norm: bool = True
     ) -> None:
+        latent, experts = parts.config.latent, parts.config.experts
         self._attention_norm = parts.norm(f"{prefix}.input_layernorm") if input_norm else None
-        self._attention = SelfAttention(parts, f"{prefix}.self_attn", index, first=first)
+        self._attention = (
+            LatentAttention(parts, latent, f"{prefix}.self_attn", index, first=first)
+            if latent
+            else SelfAttention(parts, f"{prefix}.self_attn", index, first=first)
+        )
         self._mlp_norm = parts.norm(f"{prefix}.post_attention_layernorm")
-        self._mlp = Mlp(parts, f"{prefix}.mlp")
+        self._mlp = (
+            Mixture(parts, experts, f"{prefix}.{experts.module}")
+            if experts and index not in experts.dense_layers
+            else Mlp(parts, f"{prefix}.mlp")
+        )
 
-    def stages(self, hidden: Tensor, attend: Attend) -> Stages[Tensor]:
+    def stages(self, hidden: Tensor, attend: Attend, channel: Channel) -> Stages[Tensor]:
         hidden = self._attention(hidden, self._attention_norm, hidden, attend)
-        yield
-        return self._mlp(hidden, self._mlp_norm)
+        if isinstance(self._mlp, Mlp):
+            return self._mlp(hidden, self._mlp_norm)
+        return (yield from self._mlp.stages(hidden, self._mlp_norm, channel))
+
+    def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
+        """For a layer whose experts are all on this rank."""
+        return drain(self.stages(hidden, attend, LocalChannel()))

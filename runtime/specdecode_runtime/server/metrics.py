@@ -59,6 +59,7 @@ class _StateCollector(Collector):
             yield from _load(model.engine.stats, model.name)
             yield from _work(model.engine.stats)
             yield from _speculation(model.engine.stats)
+            yield from _parallelism(model.engine.stats)
 
 
 def _load(stats: Stats, model_name: str) -> Iterator[Metric]:
@@ -114,6 +115,28 @@ def _speculation(stats: Stats) -> Iterator[Metric]:
         for depth, by_rank in enumerate(acceptance.accepted, start=1):
             by_position.add_metric([drafter, str(depth)], sum(by_rank))
     yield from (drafts, drafted, accepted, by_position)
+
+
+def _parallelism(stats: Stats) -> Iterator[Metric]:
+    overlapped = sum(cost.count for cost in stats.step_costs if cost.overlapped)
+    waited = sum(cost.communication_seconds for cost in stats.step_costs)
+    yield CounterMetricFamily("specdecode_overlapped_steps", "Steps run as two halves.", overlapped)
+    yield CounterMetricFamily(
+        "specdecode_communication_wait_seconds", "Time in steps spent waiting on ranks.", waited
+    )
+    by_rank = _counter("rank_tokens", "Tokens that each expert rank's attention ran.", "rank")
+    for rank, tokens in enumerate(stats.rank_tokens):
+        by_rank.add_metric([str(rank)], tokens)
+    by_expert = _counter("expert_tokens", "Tokens routed, over all layers.", "rank", "expert")
+    held = len(stats.expert_tokens) // len(stats.rank_tokens)
+    for expert, tokens in enumerate(stats.expert_tokens):
+        by_expert.add_metric([str(expert // held), str(expert)], tokens)
+    yield from (by_rank, by_expert)
+    if total := sum(stats.expert_tokens):
+        starts = range(0, len(stats.expert_tokens), held)
+        busiest = max(sum(stats.expert_tokens[start : start + held]) for start in starts)
+        meaning = "The ranks' mean expert load over the busiest one's, since the start."
+        yield _gauge("expert_balance_ratio", meaning, total / len(starts) / busiest)
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:

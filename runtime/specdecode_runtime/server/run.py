@@ -59,8 +59,12 @@ async def serve(settings: ServerSettings) -> None:
                 "draft": model.engine.stats.drafts.active.stable.name,
             },
         )
-        # A dead engine leaves the process up, so that /health can say what happened.
-        await stop
+        # A dead engine leaves the process up, so that /health can say what happened. But several
+        # nodes can only start again together, and the others have ended with the engine.
+        if settings.model.engine.parallelism.nodes > 1:
+            await _first(stop, asyncio.create_task(model.engine.wait_dead()))
+        else:
+            await stop
         await _finish_requests(state, public, signals)
         if state.failure:
             raise EngineDeadError(state.failure)

@@ -52,7 +52,10 @@ class ServerState:
     def admit(self, sequences: int) -> Iterator[None]:
         """Counted here, since the engine's own figures lag behind a burst."""
         settings = self.settings
-        room = settings.model.engine.max_running_requests + settings.max_queued_requests
+        engine = settings.model.engine
+        room = (
+            engine.max_running_requests * engine.parallelism.expert + settings.max_queued_requests
+        )
         if sequences > room:
             raise invalid("n", f"asks for {sequences} choices, and this server holds {room}")
         if self._sequences + sequences > room:

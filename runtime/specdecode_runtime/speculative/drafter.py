@@ -30,6 +30,10 @@ class Drafter(ABC):
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
         """One tree for each item, within its depth and room. Not called during a pause."""
 
+    def replays(self, plan: Sequence[Work]) -> list[Work]:
+        """Earlier tokens that the target should read again in this step, for their taps."""
+        return []
+
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:  # noqa: B027
         """Follows every step once its tokens are committed, even during a pause."""
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from specdecode_control.policy import Band
 from specdecode_kernels.interface import Heads, Linear
 from specdecode_runtime.cache.storage import KvStorage
 from specdecode_runtime.engine.batch import Batch, build_batch
@@ -18,7 +17,6 @@ from specdecode_runtime.speculative.features import FeatureStore
 from specdecode_runtime.speculative.growth import Growth
 from specdecode_runtime.speculative.head import DraftHead
 from specdecode_runtime.speculative.model_drafter import ModelDrafter
-from specdecode_runtime.speculative.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,10 @@ class _FeatureDrafter(ModelDrafter):
             target, model.taps, model.network.fuse, model.embedding.inputs
         )
 
-    def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
-        self._features.replay([work.request for work in plan if work.depth and self._fits(work)])
-        return super().propose(plan, band)
+    def replays(self, plan: Sequence[Work]) -> list[Work]:
+        return self._features.gaps(
+            [work.request for work in plan if work.depth and self._fits(work)]
+        )
 
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
         self._features.observe(kept, taps)

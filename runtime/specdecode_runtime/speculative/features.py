@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from specdecode_runtime.engine.batch import build_batch
-from specdecode_runtime.engine.request import Request
-from specdecode_runtime.engine.span import Span, slot_of
+from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.engine.span import slot_of
 from specdecode_runtime.engine.target import Target
 from specdecode_runtime.speculative.drafter import Kept
 from specdecode_runtime.speculative.progress import Progress
@@ -39,6 +38,7 @@ class FeatureStore:
         self._rows.index_copy_(0, slots, features.to(self._rows.dtype))
 
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
+        """A request's new tokens must come before any that were read again."""
         rows: list[int] = []
         slots: list[int] = []
         size = self._target.pool.page_size
@@ -46,31 +46,27 @@ class FeatureStore:
             request, end = each.request, each.start + len(each.rows)
             rows += each.rows
             slots += (slot_of(request.pages, size, index) for index in range(each.start, end))
-            if self.known[request] >= each.start:
-                self.known[request] = end
-            else:
+            if self.known[request] < each.start:
                 self._gap_ends.setdefault(request, each.start)
+            elif end < self._gap_ends.get(request, end):
+                self.known[request] = max(end, self.known[request])
+            else:
+                self._gap_ends.pop(request, None)
+                self.known[request] = request.computed
         indexes = self._indexes(rows)
         states = [taps[tap].index_select(0, indexes) for tap in self._taps]
         self.write(self._indexes(slots), self._fuse(states))
 
-    def replay(self, requests: Sequence[Request]) -> None:
-        """Fills some of the gaps. The target writes its KV again, with the same bits."""
-        target, spans = self._target, []
-        budget = _REPLAY_TOKENS[self._rows.device.type]
+    def gaps(self, requests: Sequence[Request]) -> list[Work]:
+        """Some of what is missing. Reading it again rewrites the target's KV with the same bits."""
+        budget, gaps = _REPLAY_TOKENS[self._rows.device.type], []
         for request in requests:
-            start, gap_end = self.known[request], self._gap_ends.get(request, request.computed)
-            if budget and start < gap_end:
-                end = min(gap_end, start + budget)
+            start = self.known[request]
+            end = min(self._gap_ends.get(request, request.computed), start + budget)
+            if start < end:
                 budget -= end - start
-                spans.append(Span(request.tokens[start:end], start, request.pages))
-                self.known[request] = request.computed if end == gap_end else end
-                if end == gap_end:
-                    self._gap_ends.pop(request, None)
-        if spans:
-            batch = build_batch(spans, target.pool.page_size, self._rows.device)
-            taps = target.model.forward(batch, target.cache, self._taps).taps
-            self.write(batch.layout.slots, self._fuse([taps[tap] for tap in self._taps]))
+                gaps.append(Work(request, start, end))
+        return gaps
 
     def forget(self, request: Request) -> None:
         self.known.forget(request)

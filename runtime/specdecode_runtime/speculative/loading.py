@@ -1,5 +1,6 @@
 """Builds the drafter that a `Draft` names. Safe to run beside a serving engine."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,24 +10,33 @@ import torch
 
 from specdecode_control.drafts import Algorithm, Draft
 from specdecode_control.failures import LoadError, Reason
-from specdecode_kernels.interface import Linear
+from specdecode_kernels.interface import Heads, Linear
 from specdecode_runtime.cache.storage import KvStorage
 from specdecode_runtime.checkpoint.config import ModelConfig, read_config
-from specdecode_runtime.checkpoint.draft_layout import HeadLayout, Kind, kind_of, read_layout
+from specdecode_runtime.checkpoint.draft_layout import HeadLayout, Kind, kinds_of, read_layout
 from specdecode_runtime.checkpoint.source import resolve
 from specdecode_runtime.checkpoint.token_map import read_token_map
 from specdecode_runtime.checkpoint.vocabulary import require_same_tokenizer
 from specdecode_runtime.checkpoint.weights import Weights
 from specdecode_runtime.engine.target import Target
-from specdecode_runtime.models.decoder import Decoder, storage_dtype
-from specdecode_runtime.models.eagle import Eagle, Eagle3, FeatureNetwork, MultiLayerEagle
-from specdecode_runtime.models.parts import Parts
+from specdecode_runtime.models.decoder import Decoder
+from specdecode_runtime.models.eagle import (
+    Eagle,
+    Eagle3,
+    FeatureNetwork,
+    MultiLayerEagle,
+    NextToken,
+)
+from specdecode_runtime.models.parts import Parts, storage_dtype, why_not_split
+from specdecode_runtime.parallel.groups import ALONE
 from specdecode_runtime.speculative.drafter import Drafter
 from specdecode_runtime.speculative.eagle import EagleDrafter, FeatureModel, MultiLayerDrafter
 from specdecode_runtime.speculative.head import DraftHead
 from specdecode_runtime.speculative.merged import MergedDrafter
 from specdecode_runtime.speculative.ngram import NgramDrafter
 from specdecode_runtime.speculative.standalone import StandaloneDrafter
+
+_log = logging.getLogger(__name__)
 
 # The target takes a small model's favourite more often than that model's own softmax says.
 _STANDALONE_SHARPNESS = 1.5
@@ -41,14 +51,17 @@ class _Checkpoint:
     target: Target
 
     def parts(self, config: ModelConfig) -> Parts:
+        """A draft's experts are never spread over ranks, so each set of ranks drafts on its own."""
         kernels = self.target.model.kernels
         on_cpu = kernels.device.type == "cpu"
         int8 = {"int8": True, "none": False, "auto": on_cpu}[self.draft.quantization]
-        return Parts(self.weights, config, kernels, torch.int8 if int8 else storage_dtype(config))
+        dtype, group = torch.int8 if int8 else storage_dtype(config), self.target.ranks.tensor
+        if problem := why_not_split(config, group.size):
+            _log.warning("every rank holds the whole draft, since %s", problem)
+        return Parts(self.weights, config, kernels, dtype, ALONE if problem else group)
 
-    def cache(self, config: ModelConfig) -> KvStorage:
-        device = self.target.model.kernels.device
-        return KvStorage(config, self.target.slots, storage_dtype(config), device)
+    def cache(self, config: ModelConfig, heads: Heads) -> KvStorage:
+        return KvStorage(config.layers, heads, self.target.slots, storage_dtype(config))
 
     def positions(self, config: ModelConfig) -> int:
         return min(config.max_positions, self.target.context_length)
@@ -70,7 +83,7 @@ def _standalone(checkpoint: _Checkpoint) -> Drafter:
     model = Decoder(parts, checkpoint.positions(config))
     head = DraftHead(parts.kernels, model.head, model.norm, sharpness=_STANDALONE_SHARPNESS)
     head = checkpoint.cut(head, parts.dtype)
-    return StandaloneDrafter(model, head, checkpoint.cache(config), target)
+    return StandaloneDrafter(model, head, checkpoint.cache(config, model.heads), target)
 
 
 def _feature_drafter(
@@ -84,15 +97,16 @@ def _feature_drafter(
     )
     parts = checkpoint.parts(layout.config)
     embedding = _own_or_shared(parts, f"{layout.prefix}embed_tokens", target.embedding)
-    head = _feature_head(parts, target)
+    head = _feature_head(parts, layout.head_name, target)
     network = network_type(parts, layout, target)
+    heads = parts.heads(checkpoint.positions(layout.config))
     model = FeatureModel(
         network,
         layout.taps,
         embedding,
-        parts.heads(checkpoint.positions(layout.config)),
+        heads,
         checkpoint.cut(replace(head, norm=network.head_norm), parts.dtype),
-        checkpoint.cache(layout.config),
+        checkpoint.cache(layout.config, heads),
     )
     return drafter_type(model, checkpoint.target)
 
@@ -110,9 +124,9 @@ def _own_or_shared(parts: Parts, name: str, shared: Linear) -> Linear:
     return parts.kernels.pack(own, parts.dtype)
 
 
-def _feature_head(parts: Parts, target: Decoder) -> DraftHead:
+def _feature_head(parts: Parts, name: str, target: Decoder) -> DraftHead:
     if "d2t" not in parts.weights:
-        return DraftHead(parts.kernels, _own_or_shared(parts, "lm_head", target.head))
+        return DraftHead(parts.kernels, _own_or_shared(parts, name, target.head))
     size, vocab = parts.weights.shapes["d2t"][0], target.config.vocab_size
     ids = torch.arange(size) + parts.weights.read("d2t", size)  # It holds offsets.
     if len(ids.unique()) < size or not 0 <= ids.min() <= ids.max() < vocab:
@@ -120,7 +134,7 @@ def _feature_head(parts: Parts, target: Decoder) -> DraftHead:
             Reason.DRAFT_INCOMPATIBLE,
             f"the draft's d2t does not map to distinct tokens among the target's {vocab}",
         )
-    linear = parts.linear({"lm_head": size}, parts.config.hidden_size)
+    linear = parts.vocabulary_head(name, size)
     return DraftHead(parts.kernels, linear, ids=ids.to(parts.kernels.device, torch.int32))
 
 
@@ -129,19 +143,21 @@ _LOADERS: dict[Kind, Callable[[_Checkpoint], Drafter]] = {
     Kind.EAGLE: partial(_feature_drafter, Eagle, EagleDrafter),
     Kind.EAGLE3: partial(_feature_drafter, Eagle3, EagleDrafter),
     Kind.MULTI_LAYER: partial(_feature_drafter, MultiLayerEagle, MultiLayerDrafter),
+    Kind.NEXT_TOKEN: partial(_feature_drafter, NextToken, EagleDrafter),
 }
 
 
 def _model_drafter(draft: Draft, target: Target) -> Drafter:
-    asked = Kind.of(draft)
+    asked = Kind.of(draft).asked_as
     folder = resolve(draft.source or "", pickles=True)
     with Weights(folder, pickles=True) as weights:
-        if (found := kind_of(weights.shapes)) is not asked:
+        found = kinds_of(weights.shapes)
+        if not (kind := next((each for each in found if each.asked_as == asked), None)):
             raise LoadError(
                 Reason.DRAFT_INCOMPATIBLE,
-                f"the tensors of {draft.source} do not fit {asked.value}; use {found.value}",
+                f"the tensors of {draft.source} do not fit {asked}; use {found[0].asked_as}",
             )
-        return _LOADERS[asked](_Checkpoint(draft, asked, folder, weights, target))
+        return _LOADERS[kind](_Checkpoint(draft, kind, folder, weights, target))
 
 
 def load_drafter(draft: Draft, target: Target) -> Drafter:

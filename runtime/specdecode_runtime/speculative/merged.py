@@ -76,6 +76,9 @@ class MergedDrafter(Drafter):
                 unions[work] = self._unite(work, matches[work], guesses)
         return [unions[work].tree.best(band.draft_tokens - 1) for work in plan]
 
+    def replays(self, plan: Sequence[Work]) -> list[Work]:
+        return self._model.replays(plan)
+
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
         for request, union in self._unions:
             union.learn(request.tokens)

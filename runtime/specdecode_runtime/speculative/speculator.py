@@ -22,9 +22,10 @@ WINDOW_STEPS = 16
 
 def _turns(drafts: Drafts) -> Iterator[Draft]:
     """Whole steps, since two drafts in one batch would hide what each costs. The order is random,
-    so that no rhythm in the traffic favours one."""
+    so that no rhythm in the traffic favours one, but it is the same on every rank."""
+    order = random.Random(0)
     while True:
-        for draft in random.sample(drafts.all, len(drafts.all)):
+        for draft in order.sample(drafts.all, len(drafts.all)):
             yield from [draft] * WINDOW_STEPS
 
 
@@ -62,6 +63,12 @@ class Speculator:
             with self._guard(self.current):
                 return self.resident[self.current].propose(plan, band)
         return [NO_TREE] * len(plan)
+
+    def replays(self, plan: Sequence[Work]) -> list[Work]:
+        if drafter := self.resident.get(self.current):
+            with self._guard(self.current):
+                return drafter.replays(plan)
+        return []
 
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
         for draft, drafter in self.resident.items():

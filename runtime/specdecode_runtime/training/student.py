@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
+from specdecode_runtime.checkpoint.config import ModelConfig
 from specdecode_runtime.checkpoint.draft_layout import Kind
 from specdecode_runtime.models.decoder import Decoder
 from specdecode_runtime.models.rotary import rotation_table
@@ -41,6 +42,16 @@ def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int | Non
     return ranked.indices[:count].sort().values
 
 
+def _dense_config(target: ModelConfig, layers: int) -> ModelConfig:
+    """A Llama-style layer that is as wide as what one token meets in a layer of the target."""
+    experts, inner = target.experts, target.intermediate_size
+    if experts:
+        inner = experts.inner_size * experts.routing.chosen + experts.shared_size
+    return replace(
+        target, windows=(0,) * layers, intermediate_size=inner, experts=None, latent=None
+    )
+
+
 def _inverse_size(rows: Tensor) -> Tensor:
     size = rows.float().square().mean(0).sqrt()
     return 1 / size.clamp(min=0.01 * float(size.mean()))
@@ -55,7 +66,7 @@ class Student:
         self.kind = kind
         self.device = device = target.kernels.device
         layers = settings.steps if kind is Kind.MULTI_LAYER else 1
-        self.config = config = replace(target.config, windows=(0,) * layers)
+        self.config = config = _dense_config(target.config, layers)
         self.vocabulary = frequent_tokens(samples, config.vocab_size, settings.draft_vocab_size)
         self.head = target.head.rows(self.vocabulary.to(device))
         self._embedding = target.embedding

@@ -1,0 +1,1 @@
+"""Two-batch overlap: one half computes while the other's tokens travel."""

@@ -1,0 +1,44 @@
+"""Counts what passes through a channel, and times its waits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specdecode_runtime.overlap.timeline import Timeline
+from specdecode_runtime.parallel.dispatch import Channel, Routed
+from specdecode_runtime.parallel.groups import Stopwatch
+
+
+@dataclass(frozen=True)
+class MeteredChannel:
+    channel: Channel
+    expert_tokens: Tensor
+    waits: Stopwatch
+    timeline: Timeline
+    track: int
+
+    def start_dispatch(self, routed: Routed) -> None:
+        experts = routed.experts.flatten()
+        self.expert_tokens.scatter_add_(0, experts, torch.ones_like(experts))
+        with self._waiting("start dispatch"):
+            self.channel.start_dispatch(routed)
+
+    def finish_dispatch(self) -> Routed:
+        with self._waiting("wait for dispatch"):
+            return self.channel.finish_dispatch()
+
+    def start_combine(self, results: Tensor) -> None:
+        with self._waiting("start combine"):
+            self.channel.start_combine(results)
+
+    def finish_combine(self) -> Tensor:
+        with self._waiting("wait for combine"):
+            return self.channel.finish_combine()
+
+    @contextmanager
+    def _waiting(self, name: str) -> Iterator[None]:
+        with self.timeline.span(name, self.track), self.waits.running():
+            yield

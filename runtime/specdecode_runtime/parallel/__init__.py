@@ -1,0 +1,1 @@
+"""Ranks, their groups, and how tokens travel to experts and back."""

@@ -1,0 +1,66 @@
+"""Two `specdecode serve` processes as two nodes, on loopback."""
+
+import os
+import signal
+import socket
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from servers import Server, wait_for
+from tiny_models import write_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), "qwen3_moe", max_position_embeddings=8192)
+
+
+@pytest.fixture
+def nodes(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = ["--ep-size=2", "--nnodes=2", f"--dist-init-addr={address}"]
+    overlap = ["--enable-two-batch-overlap", "--tbo-min-tokens=4"]
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        follower = stack.enter_context(
+            Server(folder, *flags, "--node-rank=1", env=env, ready=False)
+        )
+        assert follower.http.get("/ready").status_code == 503
+        leader = stack.enter_context(Server(folder, *flags, *overlap, env=env))
+        wait_for(lambda: follower.http.get("/ready").is_success)
+        yield leader, follower
+
+
+def test_a_lost_rank_fails_open_requests_and_ends_both_nodes(nodes):
+    leader, follower = nodes
+    leader.complete(n=2, max_tokens=4)
+    metrics = leader.http.get("/metrics").text
+    for name in (
+        "expert_balance_ratio",
+        "communication_wait_seconds_total",
+        "overlapped_steps_total",
+    ):
+        assert f"\nspecdecode_{name} " in metrics
+        assert f"\nspecdecode_{name} 0.0\n" not in metrics
+    assert 'specdecode_expert_tokens_total{expert="5",rank="1"}' in metrics
+
+    stream = leader.complete(stream=True, max_tokens=8000, ignore_eos=True)
+    next(stream)
+    ready = next(line for line in follower.log_lines() if "engine_pid" in line)
+    os.kill(ready["engine_pid"], signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="engine process"):
+        list(stream)
+    assert (leader.process.wait(), follower.process.wait()) == (1, 1)
+
+
+def test_after_sigterm_the_follower_stays_until_the_streams_are_done(nodes):
+    leader, follower = nodes
+    stream = leader.complete(stream=True, max_tokens=60, ignore_eos=True)
+    first = next(stream)
+    follower.process.terminate()
+    leader.process.terminate()
+    assert sum(len(chunk.choices[0].token_ids) for chunk in (first, *stream)) == 60
+    assert (leader.process.wait(), follower.process.wait()) == (0, 0)
