@@ -1,10 +1,11 @@
 """Turns the pods' cumulative counters into recent acceptance."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from specdecode_control.stats import Acceptance, Stats
+from specdecode_control.stats import Acceptance
 from specdecode_operator._api.resource import Drafting
+from specdecode_operator._rollout import Fleet
 
 _WINDOW_DRAFTS = 2000
 """Older drafts fade as newer ones arrive, not with time, so an idle resource's status rests."""
@@ -18,15 +19,15 @@ class _Reading(NamedTuple):
 class AcceptanceMeter:
     def __init__(self) -> None:
         self._readings: dict[str, _Reading] = {}
-        self._drafting: Drafting | None = None
+        self._subject: tuple[str, Drafting] | None = None
         self._window = Acceptance()
 
-    def update(
-        self, drafting: Drafting, reports: Mapping[str, Stats], pods: Collection[str]
-    ) -> Acceptance:
-        """Returns the recent totals under `drafting`. A pod without a report adds nothing."""
-        if drafting != self._drafting:
-            self._drafting, self._window = drafting, Acceptance()
+    def update(self, target_revision: str, drafting: Drafting, fleet: Fleet) -> Acceptance:
+        """Returns the recent totals of this pair. A pod without a report adds nothing."""
+        if (target_revision, drafting) != self._subject:
+            self._subject, self._window = (target_revision, drafting), Acceptance()
+        pods = {pod.name for pod in fleet.pods}
+        reports = {name: stats for name, stats in fleet.reports.items() if name in pods}
         self._readings = {name: last for name, last in self._readings.items() if name in pods}
         name = drafting.drafts.stable.name
         news = []

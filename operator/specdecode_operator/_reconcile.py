@@ -99,7 +99,7 @@ class Reconciler:
             deployment=deployment,
             fleet=fleet,
             rollout=rollout,
-            acceptance=memory.meter.update(rollout.stable, reports, pods),
+            acceptance=memory.meter.update(target, rollout.stable, fleet),
             admin_errors=memory.lasting_admin_errors(),
         )
         # Status first: a push can erase a pod's record of the failure that status must keep.

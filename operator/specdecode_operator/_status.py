@@ -41,7 +41,7 @@ def report(resource: Resource, seen: Observation, now: str) -> Status:
         url=service_url(resource),
         kernels=", ".join(sorted(backends)) or resource.status.kernels,
         conditions=_stamp(_judge(resource, seen), resource.status, resource.generation, now),
-        speculation=_speculation(resource.status, tuning, seen),
+        speculation=_speculation(resource, tuning, seen),
         tuning=tuning,
         rollout=seen.rollout.status,
     )
@@ -136,11 +136,13 @@ def _admin_problem(errors: Mapping[str, str]) -> Finding | None:
     )
 
 
-def _speculation(earlier: Status, tuning: TuningStatus, seen: Observation) -> SpeculationStatus:
+def _speculation(resource: Resource, tuning: TuningStatus, seen: Observation) -> SpeculationStatus:
     rate, length = seen.acceptance.rate, seen.acceptance.length
+    earlier = resource.status
     same_draft = earlier.rollout and earlier.rollout.stable == seen.rollout.status.stable
+    same_settings = earlier.observed_generation == resource.generation and earlier.tuning == tuning
     # With nothing measured since the operator started, its last figures are the best there are.
-    if length is None and earlier.speculation and same_draft and earlier.tuning == tuning:
+    if length is None and earlier.speculation and same_draft and same_settings:
         rate, length = earlier.speculation.acceptance_rate, earlier.speculation.accept_length
     running = {s.drafts.active.stable.algorithm for s in seen.fleet.current_reports.values()}
     algorithm = running.pop() if len(running) == 1 else seen.rollout.stable.drafts.stable.algorithm

@@ -1,6 +1,6 @@
 import pytest
 
-from operator_objects import resource, stats
+from operator_objects import fleet, pod, resource, stats
 from specdecode_control.stats import Acceptance
 from specdecode_operator._acceptance import AcceptanceMeter
 
@@ -14,7 +14,7 @@ def counted(drafts, accepted, running=RUNNING, instance="first"):
 
 
 def length(meter, running=RUNNING, **reports):
-    return meter.update(running, reports, ["a", "b"]).length
+    return meter.update("target", running, fleet([pod("a"), pod("b")], **reports)).length
 
 
 @pytest.fixture
@@ -45,3 +45,8 @@ def test_old_traffic_fades(meter):
 def test_new_settings_are_measured_afresh(meter):
     assert length(meter, DEEPER, a=counted(150, 100)) is None
     assert length(meter, DEEPER, a=counted(160, 120, DEEPER)) == 3
+
+
+def test_a_new_target_is_measured_without_the_old_ones_pods(meter):
+    updating = fleet([pod("b")], a=counted(200, 200), b=counted(10, 0))
+    assert meter.update("other", RUNNING, updating).length == 1

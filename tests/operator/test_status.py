@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from operator_objects import LATER, NOW, fleet, pod, resource, standalone, stats
@@ -42,9 +44,10 @@ def test_status_rests_even_across_an_operator_restart():
     assert status_of(resource(first.to_json()), now=LATER) == first
 
 
-def test_acceptance_of_other_settings_is_dropped():
+@pytest.mark.parametrize("edit", [{"speculation": {"steps": 7}}, {"model": {"source": "hf://b"}}])
+def test_acceptance_of_other_settings_is_dropped(edit):
     first = status_of(resource(), acceptance=MEASURED)
-    edited = resource(first.to_json(), speculation={"steps": 7})
+    edited = replace(resource(first.to_json(), **edit), generation=2)
     assert status_of(edited).speculation.accept_length is None
 
 
