@@ -28,8 +28,8 @@ _SAMPLES_FOR_SCALES = 64
 _STEP_DISCOUNT = 0.8
 # A draft is accepted for the target's favourite, so it learns from a sharpened target.
 _TARGET_SHARPNESS = 2.0
-# Matching the target's state teaches far more per token than matching its choice.
-_STATE_LOSS_WEIGHT = 4.0
+# With few tokens to learn from, matching the target's state helps beside matching its choice.
+_STATE_LOSS_WEIGHT = 16.0
 
 
 def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int | None) -> Tensor:
