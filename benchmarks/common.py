@@ -1,6 +1,7 @@
 """What the benchmarks share: the workload, the models and a real server."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,11 +14,15 @@ from typing import Any
 
 import httpx
 
+from specdecode_runtime.bench import Ratio
+
 Json = dict[str, Any]
 
 WORKLOAD = Path(__file__).parents[1] / "workloads/mixed.jsonl"
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_INSIDE = "SPECDECODE_BENCHMARK_NETWORK"
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,25 @@ def running_server(flags: list[str]) -> Iterator[Server]:
 def _ready_line(log: Path) -> Json | None:
     lines = log.read_text().split("\n")[:-1]
     return next((json.loads(line) for line in lines if '"engine_pid"' in line), None)
+
+
+def shown(ratio: Ratio) -> str:
+    interval = " ({:.2f}-{:.2f})".format(*ratio.interval) if ratio.interval else ""
+    return f"{ratio.median:.2f}{interval}"
+
+
+def enter_own_network() -> None:
+    """Starts this script again in a new network namespace. Models must be in the cache by now."""
+    if not os.environ.get(_INSIDE):
+        environment = os.environ | {_INSIDE: "1", "HF_HUB_OFFLINE": "1"}
+        unshare = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+        os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], environment)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def limit_loopback(bits_per_second: float | None) -> None:
+    assert os.environ.get(_INSIDE), "only the benchmark's own loopback may be slowed"
+    shaper = ["pfifo"]
+    if bits_per_second:
+        shaper = ["tbf", "rate", f"{bits_per_second:.0f}bit", "burst", "128k", "latency", "400ms"]
+    subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *shaper], check=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 from tqdm import tqdm
 
-from common import DRAFT, TARGET, WORKLOAD, running_server
+from common import DRAFT, TARGET, WORKLOAD, running_server, shown
 from specdecode_runtime.bench import Target, Workload, measure, print_summary, summarize
 from specdecode_runtime.bench.summary import median_ratio
 from specdecode_runtime.checkpoint.source import resolve, weight_files
@@ -72,10 +72,9 @@ def main(
     floors = floors[-len(runs) :]
     steps = [run.replies[0].decode_seconds / (run.replies[0].tokens - 1) for run in runs]
     ratio = median_ratio([step / floor for step, floor in zip(steps, floors, strict=True)])
-    interval = " ({:.2f}-{:.2f})".format(*ratio.interval) if ratio.interval else ""
     floor = median_ratio(floors).median
     print(
-        f"A plain step takes {ratio.median:.2f}{interval} times as long as reading the weights: "
+        f"A plain step takes {shown(ratio)} times as long as reading the weights: "
         f"{weight_bytes / 1e9:.2f} GB in {1000 * floor:.0f} ms."
     )
 

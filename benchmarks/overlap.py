@@ -1,0 +1,131 @@
+"""Two real ranks with two-batch overlap on and off, over a fast link and a rate-limited one.
+
+It runs in a network namespace of its own, whose loopback it slows with tc. Needs Linux, iproute2,
+and root or user namespaces. The timeline that it writes opens in Perfetto.
+"""
+
+import asyncio
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import typer
+
+from common import EXPERTS, enter_own_network, limit_loopback, shown
+from specdecode_control.policy import NO_SPECULATION, Overlap
+from specdecode_runtime.bench.summary import median_ratio
+from specdecode_runtime.checkpoint.source import resolve
+from specdecode_runtime.engine.client import EngineClient
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.messages import Job
+from specdecode_runtime.parallel.settings import Parallelism
+
+RANKS = 2
+WANTED_SHARE = 0.45
+
+
+@dataclass(frozen=True)
+class Traffic:
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+TRAFFIC = {
+    "prefill of 256 tokens a rank": Traffic(RANKS, 256, 1),
+    "decoding of 64 streams a rank": Traffic(64 * RANKS, 1, 4),
+}
+
+
+def _sent_bytes() -> int:
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
+
+
+async def _seconds(engine: EngineClient, traffic: Traffic, seed: int, *, overlap: bool) -> float:
+    await engine.set_policy(replace(NO_SPECULATION, overlap=Overlap(min_tokens=2) if overlap else None))
+    await engine.flush_cache()
+    chance = random.Random(seed)
+
+    async def ask(number: int) -> None:
+        prompt = chance.choices(range(100, engine.info.vocab_size), k=traffic.prompt_tokens)
+        job = Job(id=str(number), prompt=prompt, max_tokens=traffic.new_tokens, ignore_eos=True)
+        async for _ in engine.generate(job):
+            pass
+
+    started = time.perf_counter()
+    await asyncio.gather(*map(ask, range(traffic.requests)))
+    return time.perf_counter() - started
+
+
+async def _compare(engine: EngineClient, name: str, traffic: Traffic, pairs: int) -> None:
+    async def run(rate: float | None, seed: int, *, overlap: bool = False) -> float:
+        limit_loopback(rate)
+        return await _seconds(engine, traffic, seed, overlap=overlap)
+
+    await run(None, 0)
+    before = _sent_bytes()
+    fast = await run(None, 0)
+    rate = 8 * (_sent_bytes() - before) / (fast * WANTED_SHARE / (1 - WANTED_SHARE))
+    for seed in range(2):  # Bursts and round trips make the first estimate rough.
+        fast, slow = await run(None, seed), await run(rate, seed)
+        rate *= (slow - fast) / (fast * WANTED_SHARE / (1 - WANTED_SHARE))
+
+    settings = [(link, overlap) for link in (None, rate) for overlap in (False, True)]
+    times = []
+    for seed in range(pairs):
+        order = settings if seed % 2 else settings[::-1]
+        times.append({(link, on): await run(link, seed, overlap=on) for link, on in order})
+    share = statistics.median(1 - t[None, False] / t[rate, False] for t in times)
+    print(f"{name}, with {rate / 1e6:.0f} Mbit/s taking {share:.0%} of a step:")
+    for label, link in (("slow", rate), ("fast", None)):
+        gain = median_ratio([t[link, False] / t[link, True] for t in times])
+        print(f"  over the {label} link, overlap gives {shown(gain)} times the throughput")
+
+
+async def _measure(config: EngineConfig, pairs: int) -> None:
+    engine = await EngineClient.start(config)
+    try:
+        for name, traffic in TRAFFIC.items():
+            await _compare(engine, name, traffic, pairs)
+    finally:
+        await engine.close()
+
+
+def _join_timelines(folder: Path, output: Path) -> None:
+    events = []
+    for rank in range(RANKS):
+        events += json.loads((folder / f"rank-{rank}.json").read_text().rstrip(",\n") + "]")
+        names = [("process_name", 0, f"rank {rank}")]
+        names += [("thread_name", half, f"half {half + 1}") for half in range(2)]
+        events += (
+            {"ph": "M", "name": kind, "pid": rank, "tid": track, "args": {"name": name}}
+            for kind, track, name in names
+        )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(json.dumps({"traceEvents": events}))
+
+
+def main(model: str = EXPERTS, pairs: int = 6, timeline: Path = Path("build/overlap.json")) -> None:
+    folder = resolve(model)
+    enter_own_network()
+    with tempfile.TemporaryDirectory() as traces:
+        config = EngineConfig(
+            folder=folder,
+            context_length=512,
+            max_total_tokens=2048,
+            parallelism=Parallelism(expert=RANKS),
+            timeline_folder=Path(traces),
+        )
+        asyncio.run(_measure(config, pairs))
+        _join_timelines(Path(traces), timeline)
+    print(f"The timeline is in {timeline}.")
+
+
+if __name__ == "__main__":
+    typer.run(main)
