@@ -71,12 +71,13 @@ def enter_own_network() -> None:
         environment = os.environ | {_INSIDE: "1", "HF_HUB_OFFLINE": "1"}
         unshare = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
         os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], environment)
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run(["ip", "link", "set", "lo", "up", "mtu", "9000"], check=True)
 
 
 def limit_loopback(bits_per_second: float | None) -> None:
     assert os.environ.get(_INSIDE), "only the benchmark's own loopback may be slowed"
     shaper = ["pfifo"]
     if bits_per_second:
-        shaper = ["tbf", "rate", f"{bits_per_second:.0f}bit", "burst", "128k", "latency", "400ms"]
+        # A larger burst would let much of each transfer through for free after a pause.
+        shaper = ["tbf", "rate", f"{bits_per_second:.0f}bit", "burst", "20k", "latency", "400ms"]
     subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *shaper], check=True)

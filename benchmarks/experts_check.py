@@ -1,4 +1,4 @@
-"""A real mixture of experts on two ranks: its tokens under every setting, and each rank's memory."""
+"""A real mixture of experts on two ranks: its tokens in every setting, and each rank's memory."""
 
 import asyncio
 from dataclasses import replace
@@ -20,7 +20,9 @@ from specdecode_runtime.prompts import read_prompts
 
 Answers = list[list[int]]
 BAND = Band(steps=4, top_k=2, draft_tokens=6)
-ALL_SETTINGS = [(a, o) for a in (Algorithm.NONE, Algorithm.NGRAM) for o in (None, Overlap(min_tokens=2))]
+ALL_SETTINGS = [
+    (a, o) for a in (Algorithm.NONE, Algorithm.NGRAM) for o in (None, Overlap(min_tokens=2))
+]
 
 
 def _anonymous_mib(pid: int) -> list[int]:

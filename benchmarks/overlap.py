@@ -8,7 +8,6 @@ import asyncio
 import json
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -38,7 +37,7 @@ class Traffic:
 
 TRAFFIC = {
     "prefill of 256 tokens a rank": Traffic(RANKS, 256, 1),
-    "decoding of 64 streams a rank": Traffic(64 * RANKS, 1, 4),
+    "decoding of 64 streams a rank": Traffic(64 * RANKS, 1, 3),
 }
 
 
@@ -48,7 +47,9 @@ def _sent_bytes() -> int:
 
 
 async def _seconds(engine: EngineClient, traffic: Traffic, seed: int, *, overlap: bool) -> float:
-    await engine.set_policy(replace(NO_SPECULATION, overlap=Overlap(min_tokens=2) if overlap else None))
+    await engine.set_policy(
+        replace(NO_SPECULATION, overlap=Overlap(min_tokens=2) if overlap else None)
+    )
     await engine.flush_cache()
     chance = random.Random(seed)
 
@@ -68,24 +69,21 @@ async def _compare(engine: EngineClient, name: str, traffic: Traffic, pairs: int
         limit_loopback(rate)
         return await _seconds(engine, traffic, seed, overlap=overlap)
 
-    await run(None, 0)
     before = _sent_bytes()
-    fast = await run(None, 0)
-    rate = 8 * (_sent_bytes() - before) / (fast * WANTED_SHARE / (1 - WANTED_SHARE))
-    for seed in range(2):  # Bursts and round trips make the first estimate rough.
-        fast, slow = await run(None, seed), await run(rate, seed)
-        rate *= (slow - fast) / (fast * WANTED_SHARE / (1 - WANTED_SHARE))
-
-    settings = [(link, overlap) for link in (None, rate) for overlap in (False, True)]
-    times = []
+    await run(None, 0)
+    bits = 8 * (_sent_bytes() - before)
+    times, rates = [], []
     for seed in range(pairs):
-        order = settings if seed % 2 else settings[::-1]
-        times.append({(link, on): await run(link, seed, overlap=on) for link, on in order})
-    share = statistics.median(1 - t[None, False] / t[rate, False] for t in times)
-    print(f"{name}, with {rate / 1e6:.0f} Mbit/s taking {share:.0%} of a step:")
-    for label, link in (("slow", rate), ("fast", None)):
+        order = (False, True) if seed % 2 else (True, False)
+        took = {("fast", on): await run(None, seed, overlap=on) for on in order}
+        # Set afresh in each round, since the machine's speed drifts.
+        rates.append(bits / (took["fast", False] * WANTED_SHARE / (1 - WANTED_SHARE)))
+        times.append(took | {("slow", on): await run(rates[-1], seed, overlap=on) for on in order})
+    share = statistics.median(1 - t["fast", False] / t["slow", False] for t in times)
+    print(f"{name}, with {statistics.median(rates) / 1e6:.0f} Mbit/s taking {share:.0%} of a step:")
+    for link in ("slow", "fast"):
         gain = median_ratio([t[link, False] / t[link, True] for t in times])
-        print(f"  over the {label} link, overlap gives {shown(gain)} times the throughput")
+        print(f"  over the {link} link, overlap gives {shown(gain)} times the throughput")
 
 
 async def _measure(config: EngineConfig, pairs: int) -> None:

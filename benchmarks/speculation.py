@@ -50,7 +50,8 @@ def main(
     with_draft = f"--speculative-draft-model-path={draft}"
     settings = {
         "plain": ["--speculative-algorithm=NONE"],
-        "draft": [with_draft, "--no-speculative-ngram"],
+        "draft": [with_draft, "--no-speculative-ngram", "--tuning=fixed"],
+        "self-tuned": [with_draft],
     }
     floors: list[float] = []
     with ExitStack() as stack:

@@ -1,6 +1,8 @@
 """How large a tree the engine drafts at each batch size, and when it overlaps."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 from specdecode_control._document import Document, require_range
@@ -10,14 +12,12 @@ MAX_TREE_NODES = 64
 """A node's ancestors are one 64-bit mask."""
 MAX_STEPS = MAX_TREE_NODES - 1
 MAX_TOP_K = 32
+PROBE_STEPS = 4
 MAX_OVERLAP_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Band(Document):
-    """Bounds on every drafter's tree, from `min_batch_size` running requests up."""
-
-    min_batch_size: int = 1
+class _Shape(Document):
     steps: int
     """The tree's depth. Zero pauses drafting."""
     top_k: int
@@ -34,6 +34,63 @@ class Band(Document):
     def depth(self) -> int:
         """The depth that a tree of this size can reach."""
         return min(self.steps, self.draft_tokens - 1)
+
+    def fits(self, ceiling: "_Shape") -> bool:
+        return (
+            self.steps <= ceiling.steps
+            and self.top_k <= ceiling.top_k
+            and self.draft_tokens <= ceiling.draft_tokens
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probes(_Shape):
+    """A few steps that draft a larger tree, so that a setting which was turned off can come back.
+
+    The later text shows which of its nodes were right, so they need not be verified. One step
+    verifies none and one all, which measures those sizes beside the usual one.
+    """
+
+    every: int
+    """Steps from one probe to the next."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.every < 1 or not self.depth:
+            raise ValueError("probes need every and steps of 1 or more, and draftTokens above 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Band(_Shape):
+    """Bounds on every drafter's tree, from `min_batch_size` running requests up."""
+
+    min_batch_size: int = 1
+    node_prices: tuple[float, ...] | None = None
+    """The chance of acceptance that a request's first, second, ... node needs to be verified.
+    The last holds for all later ones. Without prices, nothing is pruned."""
+    step_price: float | None = None
+    """The tokens that a draft model's step must be expected to add."""
+    probes: Probes | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.node_prices is None:
+            if self.step_price is not None or self.probes:
+                raise ValueError("stepPrice and probes have no effect without nodePrices")
+            return
+        prices = [0, *self.node_prices, 1]
+        if not self.node_prices or not all(a <= b for a, b in pairwise(prices)):
+            raise ValueError("nodePrices must be one or more from 0 to 1, and never fall")
+        require_range("stepPrice", self.step_price or 0, 0, math.inf)
+
+    def price(self, earlier_nodes: int) -> float:
+        prices = self.node_prices or (0.0,)
+        return prices[min(earlier_nodes, len(prices) - 1)]
+
+    def probing(self) -> "Band":
+        """What a probe drafts."""
+        shape = self.probes or self
+        return replace(self, steps=shape.steps, top_k=shape.top_k, draft_tokens=shape.draft_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,18 +115,33 @@ class Policy(Document):
     bands: tuple[Band, ...]
     overlap: Overlap | None = None
     """Needs experts on several ranks."""
+    overlap_trial_every: int | None = None
+    """One step in so many runs with overlap if it would not have, and without if it would."""
 
     def __post_init__(self) -> None:
         starts = [band.min_batch_size for band in self.bands]
         if starts[:1] != [1] or starts != sorted(set(starts)):
             raise ValueError(f"the bands' minBatchSize must start at 1 and rise, not {starts}")
+        if self.overlap_trial_every is not None and self.overlap_trial_every < 2:
+            raise ValueError(f"overlapTrialEvery must be 2 or more, not {self.overlap_trial_every}")
 
     def band_for(self, batch_size: int) -> Band:
         return next(b for b in reversed(self.bands) if b.min_batch_size <= max(batch_size, 1))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What the tuner may choose from."""
+
+    ceiling: Band
+    tunes_overlap: bool = False
+    overlap: Overlap | None = None
+    """The fixed setting, where overlap is not tuned."""
+
+
 NO_SPECULATION = Policy(bands=(Band(steps=0, top_k=1, draft_tokens=1),))
 
+_CEILING = Band(steps=8, top_k=4, draft_tokens=16)
 _DEFAULT_STEPS = {"cpu": 2, "cuda": 3}
 
 
@@ -96,3 +168,20 @@ def fixed_policy(
         draft_tokens = min(steps * top_k + 1, MAX_TREE_NODES)
     require_range("draftTokens", draft_tokens, 1, MAX_TREE_NODES)
     return Policy(bands=(Band(steps=steps, top_k=top_k, draft_tokens=draft_tokens),))
+
+
+def tuning_ceiling(
+    draft: Draft,
+    *,
+    steps: int | None = None,
+    top_k: int | None = None,
+    draft_tokens: int | None = None,
+) -> Band:
+    if draft.algorithm is Algorithm.NONE:
+        size = {"steps": steps, "top_k": top_k, "draft_tokens": draft_tokens}
+        return fixed_policy(draft, "cpu", **size).bands[0]
+    return Band(
+        steps=_CEILING.steps if steps is None else steps,
+        top_k=_CEILING.top_k if top_k is None else top_k,
+        draft_tokens=_CEILING.draft_tokens if draft_tokens is None else draft_tokens,
+    )

@@ -7,6 +7,8 @@ from specdecode_control._document import Report
 from specdecode_control.drafts import Drafts
 from specdecode_control.policy import Policy
 
+CONFIDENCE_BINS = 10
+
 
 @dataclass(kw_only=True)
 class Acceptance(Report):
@@ -32,33 +34,47 @@ class Acceptance(Report):
 
 
 @dataclass(kw_only=True)
+class Slot(Report):
+    """One place in a drafter's trees before pruning, judged by the text that followed."""
+
+    depth: int
+    rank: int
+    """Among the nodes of that depth, likeliest first."""
+    trees: int = 0
+    """Those that were allowed a node here."""
+    drafted: int = 0
+    """Those for which the drafter worked on this depth."""
+    nodes: list[int] = field(default_factory=lambda: [0] * CONFIDENCE_BINS)
+    """By the drafter's confidence in the whole path, in equal bins."""
+    right: list[int] = field(default_factory=lambda: [0] * CONFIDENCE_BINS)
+
+
+@dataclass(kw_only=True)
 class StepCost(Report):
-    """Time spent on steps of one kind. Large sizes are rounded up into buckets."""
+    """Time spent on steps of one kind. Large sizes are rounded into buckets."""
 
     drafter: str
     batch_size: int
     tokens: int
+    """With experts on several ranks, those of the busiest."""
     draft_steps: int
+    top_k: int = 1
     prefill: bool
-    """Whether these steps also read prompts."""
+    """Whether these steps also read prompts, on any rank."""
+    probe: bool = False
+    splittable: bool = False
     overlapped: bool = False
+    overlap_trial: bool = False
+
     count: int = 0
+    probes_begun: int = 0
+    draft_levels: int = 0
+    """Summed over requests."""
     committed_tokens: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
     communication_seconds: float = 0.0
     """The part of both that was spent waiting on other ranks."""
-
-    @property
-    def kind(self) -> tuple[str, int, int, int, bool, bool]:
-        return (
-            self.drafter,
-            self.batch_size,
-            self.tokens,
-            self.draft_steps,
-            self.prefill,
-            self.overlapped,
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +112,10 @@ class Stats(Report):
     acceptance: dict[str, Acceptance]
     """By `Draft.name`."""
     step_costs: tuple[StepCost, ...]
+    slots: dict[str, tuple[Slot, ...]] = field(default_factory=dict)
+    """By `Draft.name`."""
+    calibration: tuple[tuple[int, float], ...] = ()
+    """The seconds of the target's pass at some token counts, once they have been measured."""
     dispatcher: str | None = None
     """With experts on several ranks: how tokens travel."""
     rank_tokens: tuple[int, ...] = ()

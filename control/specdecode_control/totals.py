@@ -1,10 +1,15 @@
 """Adds up the counters of ranks or pods."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import zip_longest
+from operator import attrgetter
 
-from specdecode_control.stats import Acceptance, StepCost
+from specdecode_control.stats import Acceptance, Slot, StepCost
+
+_COST_FIELDS = [field.name for field in fields(StepCost)]
+_COUNTERS = _COST_FIELDS[_COST_FIELDS.index("count") :]
+_kind_of = attrgetter(*_COST_FIELDS[: -len(_COUNTERS)])
 
 
 def add_lists(lists: Iterable[Sequence[int]]) -> list[int]:
@@ -26,14 +31,11 @@ def add_acceptance(parts: Sequence[Acceptance]) -> Acceptance:
 
 
 def add_cost(totals: dict[object, StepCost], cost: StepCost) -> None:
-    if total := totals.get(cost.kind):
-        total.count += cost.count
-        total.committed_tokens += cost.committed_tokens
-        total.draft_seconds += cost.draft_seconds
-        total.verify_seconds += cost.verify_seconds
-        total.communication_seconds += cost.communication_seconds
+    if total := totals.get(_kind_of(cost)):
+        for name in _COUNTERS:
+            setattr(total, name, getattr(total, name) + getattr(cost, name))
     else:
-        totals[cost.kind] = replace(cost)
+        totals[_kind_of(cost)] = replace(cost)
 
 
 def add_costs(costs: Iterable[StepCost]) -> tuple[StepCost, ...]:
@@ -42,3 +44,24 @@ def add_costs(costs: Iterable[StepCost]) -> tuple[StepCost, ...]:
     for cost in costs:
         add_cost(totals, cost)
     return tuple(totals.values())
+
+
+def negated_cost(cost: StepCost) -> StepCost:
+    return replace(cost, **{name: -getattr(cost, name) for name in _COUNTERS})
+
+
+def add_slots(slots: Iterable[Slot]) -> tuple[Slot, ...]:
+    """One for each place."""
+    totals: dict[tuple[int, int], Slot] = {}
+    for slot in slots:
+        total = totals.setdefault((slot.depth, slot.rank), Slot(depth=slot.depth, rank=slot.rank))
+        total.trees += slot.trees
+        total.drafted += slot.drafted
+        total.nodes = add_lists([total.nodes, slot.nodes])
+        total.right = add_lists([total.right, slot.right])
+    return tuple(totals.values())
+
+
+def negated_slot(slot: Slot) -> Slot:
+    nodes, right = ([-count for count in counts] for counts in (slot.nodes, slot.right))
+    return replace(slot, trees=-slot.trees, drafted=-slot.drafted, nodes=nodes, right=right)

@@ -9,8 +9,9 @@ namespace specdecode {
 namespace {
 
 constexpr int32_t kBoundary = -1;
-constexpr int kLinksFollowed = 32;
-constexpr int kMatchesPerIndex = 32;  // so that two indexes' matches fit one 64-bit set
+constexpr int kLinksFollowed = 16;
+constexpr size_t kMatchesPerIndex = 12;  // two indexes' matches must fit one 64-bit set
+constexpr size_t kEnoughLongMatches = 3;  // shorter ones weigh next to nothing beside these
 
 // A token that followed some of the matches.
 struct Branch {
@@ -108,6 +109,7 @@ void NgramIndex::find(const NgramIndex& text, std::vector<Match>& matches) const
       matches.push_back({this, place, length});
       if (matches.size() - first == kMatchesPerIndex) return;
     }
+    if (matches.size() >= kEnoughLongMatches && matches.size() > first) return;
     covered = orders_[order];
   }
 }
@@ -168,7 +170,7 @@ NgramTree NgramIndex::propose(const NgramIndex* corpus, const TreeLimits& limits
 
   NgramTree tree;
   auto& [tokens, parents, probabilities] = tree;
-  const uint64_t all = matches.size() == 64 ? ~uint64_t{0} : (uint64_t{1} << matches.size()) - 1;
+  const uint64_t all = (uint64_t{1} << matches.size()) - 1;
   if (limits.depth > 0) expand(Branch{kBoundary, all, 0, 1}, 0);
   while (!candidates.empty() && int(tokens.size()) < limits.nodes) {
     const Branch node = candidates.top();

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from engines import TREE, job, prompt_of, run, run_one, set_band, start, use
 from specdecode_control.drafts import NO_DRAFTS
-from specdecode_control.policy import Band
+from specdecode_control.policy import Band, Probes
 from specdecode_runtime.engine.messages import Sampling
 from tiny_drafts import ALL_DRAFTS, TARGET, VOCAB
 
@@ -55,6 +55,21 @@ jobs = st.builds(
 bands = st.builds(
     Band, steps=st.integers(0, 6), top_k=st.integers(1, 5), draft_tokens=st.integers(1, 24)
 )
+priced = st.builds(
+    replace,
+    bands,
+    node_prices=st.sampled_from([(0.01,), (0.1, 0.5)]),
+    step_price=st.sampled_from([0, 0.2]),
+    probes=st.none()
+    | st.builds(
+        Probes,
+        every=st.integers(1, 5),
+        steps=st.integers(1, 6),
+        top_k=st.integers(1, 3),
+        draft_tokens=st.integers(2, 9),
+    ),
+)
+bands |= priced
 configs = st.fixed_dictionaries(
     {
         "dtype": st.sampled_from(["float32", "bfloat16"]),

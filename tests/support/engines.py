@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from unittest.mock import patch
 
 from specdecode_control.drafts import Algorithm, Draft, Drafts, NgramSettings
 from specdecode_control.policy import Band, Policy
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
 from specdecode_runtime.engine.messages import Job, Output
+from specdecode_runtime.speculative.model_drafter import ModelDrafter
 from tiny_models import EOS, VOCAB_SIZE
 
 NGRAM = Draft(algorithm=Algorithm.NGRAM)
@@ -78,15 +80,15 @@ def _join(total, output):
 
 
 def record_trees(engine):
-    """Fills a dict from (job id, text length) to the tree that was proposed there."""
-    trees, propose = {}, engine.speculator.propose
+    """Fills a dict from (job id, text length) to the draft model's own tree there."""
+    trees, step, propose = {}, engine.step, ModelDrafter.propose
 
-    def recording(plan, band):
-        proposed = propose(plan, band)
+    def recording(drafter, plan, *settings):
+        proposed = propose(drafter, plan, *settings)
         for work, tree in zip(plan, proposed, strict=True):
             if work.depth:
                 trees[work.request.job.id, work.end] = tree
         return proposed
 
-    engine.speculator.propose = recording
+    engine.step = patch.object(ModelDrafter, "propose", recording)(step)
     return trees

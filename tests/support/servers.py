@@ -45,6 +45,8 @@ class Server:
         self._awaited = "engine_pid" if ready else "url"
         self._command = [SPECDECODE, "serve", f"--model-path={folder}", "--port=0", "--threads=1"]
         self._command += [f"--served-model-name={MODEL}", *map(str, flags)]
+        if not any(str(flag).startswith(("--config-dir", "--tuning")) for flag in flags):
+            self._command.append("--tuning=fixed")  # Or what is drafted would depend on timing.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SPECDECODE_")}
         self._env = inherited | ({"SPECDECODE_API_KEY": key} if key else {}) | (env or {})
 

@@ -50,7 +50,8 @@ class ParallelFlags:
         speculation = settings.speculation
         if overlap:
             policies = {key: replace(p, overlap=overlap) for key, p in speculation.policies.items()}
-            speculation = replace(speculation, policies=policies)
+            limits = speculation.limits and replace(speculation.limits, tunes_overlap=True)
+            speculation = replace(speculation, policies=policies, limits=limits)
         return replace(settings, engine=engine, speculation=speculation)
 
     def _parallelism(self) -> Parallelism:

@@ -8,7 +8,7 @@ from typer import Option
 
 from specdecode_control.drafts import Algorithm, Draft, Drafts, NgramSettings
 from specdecode_control.failures import LoadError, Reason
-from specdecode_control.policy import fixed_policy
+from specdecode_control.policy import NO_SPECULATION, Limits, fixed_policy, tuning_ceiling
 from specdecode_runtime.server.settings import Speculation
 
 # The settings check themselves, and name their fields as the custom resource does.
@@ -49,14 +49,14 @@ class SpeculationFlags:
         bool, Option("--no-speculative-ngram", help="Keeps n-gram out of the draft model's tree.")
     ] = False
     speculative_num_steps: Annotated[
-        int | None, Option(help="The tree's depth.  [default: 2 on a CPU, 3 on a GPU]")
+        int | None, Option(help="The tree's depth.  [default: up to 8; if fixed, 2 or 3]")
     ] = None
     speculative_eagle_topk: Annotated[
-        int | None, Option(help="The most children of a node.  [default: 1]")
+        int | None, Option(help="The most children of a node.  [default: up to 4; if fixed, 1]")
     ] = None
     speculative_num_draft_tokens: Annotated[
         int | None,
-        Option(help="The most nodes, counting the root.  [default: steps times top-k, plus 1]"),
+        Option(help="The most nodes, counting the root.  [default: up to 16]"),
     ] = None
     speculative_ngram_min_match_window_size: Annotated[
         int, Option(help="The shortest match that is drafted from.")
@@ -81,8 +81,11 @@ class SpeculationFlags:
         Option(help="With request, a request drafts from its own text alone."),
     ] = NgramSettings.scope
     tuning: Annotated[
-        Literal["fixed"], Option(help="fixed keeps the tree's size as the flags give it.")
-    ] = "fixed"
+        Literal["auto", "fixed"],
+        Option(
+            case_sensitive=False, help="auto takes the three sizes as ceilings, fixed as values."
+        ),
+    ] = "auto"
 
     def speculation(self) -> Speculation:
         size = {
@@ -92,14 +95,18 @@ class SpeculationFlags:
         }
         try:
             draft = self._draft()
-            policies = {
-                "cpu": fixed_policy(draft, "cpu", **size),
-                "cuda": fixed_policy(draft, "cuda", **size),
-            }
+            limits, policies = None, {"cpu": NO_SPECULATION, "cuda": NO_SPECULATION}
+            if self.tuning == "auto":
+                limits = Limits(ceiling=tuning_ceiling(draft, **size))
+            else:
+                policies["cpu"] = fixed_policy(draft, "cpu", **size)
+                policies["cuda"] = fixed_policy(draft, "cuda", **size)
         except ValueError as error:
             problem = re.sub("|".join(_FLAG_OF_FIELD), lambda m: _FLAG_OF_FIELD[m[0]], str(error))
             raise LoadError(Reason.INVALID_SETTINGS, problem) from None
-        return Speculation(drafts=Drafts(stable=draft), policies=policies, required=True)
+        return Speculation(
+            drafts=Drafts(stable=draft), policies=policies, required=True, limits=limits
+        )
 
     def _draft(self) -> Draft:
         source = self.speculative_draft_model_path

@@ -19,6 +19,7 @@ from specdecode_runtime.engine.protocol import (
     HEADER,
     RANK_COMMAND,
     Abort,
+    Calibrate,
     Call,
     Flush,
     Start,
@@ -111,6 +112,10 @@ class EngineClient:
         """Loads in the background, then swaps. On LoadError the old drafts go on serving."""
         await self._call(drafts)
 
+    async def calibrate(self) -> None:
+        """Fills `stats.calibration`. It holds up the engine for a few seconds."""
+        await self._call(Calibrate())
+
     async def flush_cache(self) -> None:
         await self._call(Flush())
 
@@ -123,7 +128,7 @@ class EngineClient:
         if self._listener:
             await self._listener
 
-    async def _call(self, change: Policy | Drafts | Flush) -> None:
+    async def _call(self, change: Policy | Drafts | Flush | Calibrate) -> None:
         number = next(self._call_numbers)
         self._send(Call(number, change))
         reply = self._calls[number] = asyncio.get_running_loop().create_future()

@@ -16,6 +16,7 @@ from specdecode_runtime.engine.scheduler import Scheduler
 from specdecode_runtime.engine.span import Span, compaction
 from specdecode_runtime.engine.tally import Tally
 from specdecode_runtime.engine.target import load_target
+from specdecode_runtime.engine.timing import time_passes
 from specdecode_runtime.engine.verifier import Candidate, verify
 from specdecode_runtime.overlap.runner import Runner
 from specdecode_runtime.overlap.split import token_count
@@ -53,6 +54,7 @@ class Engine:
         self._eos = frozenset(config.eos_token_ids)
         self._rules: dict[Request, Rules] = {}
         self._tally = Tally()
+        self._calibration: tuple[tuple[int, float], ...] = ()
         self._instance = uuid.uuid4().hex
 
     @property
@@ -84,6 +86,9 @@ class Engine:
         """Loads and installs at once, which holds up the step loop."""
         self.speculator.install(drafts, self.load(self.speculator.missing(drafts)))
 
+    def calibrate(self) -> None:
+        self._calibration = time_passes(self.target, self._runner)
+
     def flush(self) -> None:
         self.target.pool.flush()
         self.speculator.flush()
@@ -97,27 +102,34 @@ class Engine:
         plan = self.scheduler.plan(band)
         if not plan:
             if self.target.dispatcher:  # Other ranks' tokens still need the experts here.
-                self._runner.run([], (), None)
+                self._runner.run([], (), self.speculator.policy)
             return []
 
         started, waited = time.perf_counter(), self.target.ranks.waited_seconds
-        trees = self.speculator.propose(plan, band)
+        trees = self.speculator.propose(plan)
         drafted = time.perf_counter()
         spans, candidates = self._lay_out(plan, trees)
         replays = self.speculator.replays(plan)
         spans += map(_chain, replays)
-        hidden, taps = self._forward(plan, spans)
+        prefill = any(work.reads_prompt for work in (*plan, *replays))
+        states, facts = self._runner.run(
+            spans, self.speculator.taps, self.speculator.policy, prefill=prefill
+        )
+        hidden = self._take_in(plan, spans, states.last)
         outputs, paths = self._accept(candidates, hidden)
         verified = time.perf_counter()
-        self.speculator.observe(_kept([*plan, *replays], spans, paths), taps)
+        self.speculator.observe(_kept([*plan, *replays], spans, paths), states.taps)
+        self._tally.computed_tokens += token_count(spans)
         self._tally.add_step(
             StepCost(
                 drafter=self.speculator.current.name,
                 batch_size=len(plan),
-                tokens=token_count(spans),
-                draft_steps=max(work.depth for work in plan),
-                prefill=any(work.reads_prompt for work in (*plan, *replays)),
-                overlapped=self._runner.overlapped,
+                draft_steps=band.depth,
+                top_k=band.top_k,
+                probe=self.speculator.brief.is_probe,
+                **vars(facts),
+                probes_begun=self.speculator.brief.begins_probe,
+                draft_levels=sum(tree.levels for tree in trees),
                 count=1,
                 committed_tokens=sum(len(output.tokens) for output in outputs),
                 draft_seconds=drafted - started + time.perf_counter() - verified,
@@ -150,6 +162,8 @@ class Engine:
             preemptions=tally.preemptions,
             acceptance=dict(tally.acceptance),
             step_costs=tuple(tally.step_costs.values()),
+            slots=self.speculator.judge.slots,
+            calibration=self._calibration,
             dispatcher=self.target.dispatcher.name if self.target.dispatcher else None,
             rank_tokens=(tally.computed_tokens,),
             expert_tokens=tuple(self._runner.expert_tokens.tolist()),
@@ -186,20 +200,17 @@ class Engine:
             row += nodes
         return spans, candidates
 
-    def _forward(
-        self, plan: Sequence[Work], spans: Sequence[Span]
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Gives the last states of the candidates' nodes, and the drafters' taps of all tokens."""
-        states = self._runner.run(spans, self.speculator.taps, self.speculator.policy.overlap)
+    def _take_in(self, plan: Sequence[Work], spans: Sequence[Span], hidden: Tensor) -> Tensor:
+        """Records what the pass computed, and gives the states of the candidates' nodes."""
         row = 0
         output_rows: list[int] = []
         for work, span in zip(plan, spans[: len(plan)], strict=True):
             if work.request.job.prompt_logprobs:
-                score_prompt(work, states.last[row:], self.target.model)
+                score_prompt(work, hidden[row:], self.target.model)
             self.scheduler.advance(work.request, work.end)
             row += len(span.tokens)
             output_rows.extend(range(row - span.outputs, row))
-        return states.last[output_rows], states.taps
+        return hidden[output_rows]
 
     def _accept(
         self, candidates: Sequence[Candidate], hidden: Tensor

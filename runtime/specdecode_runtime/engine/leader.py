@@ -17,6 +17,7 @@ from specdecode_runtime.engine.messages import Job, Output
 from specdecode_runtime.engine.protocol import (
     Abort,
     Assignment,
+    Calibrate,
     Call,
     Command,
     Flush,
@@ -66,9 +67,9 @@ class Leader:
             commanded = self._read_inbox() or bool(self._orders)
             if commanded or not self._homes:
                 self._play(step=False, wants_stats=commanded)
-            # Drafts that have loaded are installed before any step can change what they replace.
-            if self._homes and not self._orders:
-                due = time.monotonic() > stats_due
+            if self._homes:
+                # The rest of a burst has come by now, and should not wait a whole step.
+                due = self._read_inbox() or bool(self._orders) or time.monotonic() > stats_due
                 self._play(step=True, wants_stats=due)
                 if due:
                     stats_due = time.monotonic() + _STATS_INTERVAL_SECONDS
@@ -118,12 +119,15 @@ class Leader:
                 self._orders.append(command)
             case Call(number, Drafts() as drafts):
                 self._queue_load(drafts, number)
-            case Call(number, Policy(overlap=overlap)) if overlap and len(self._expert_ranks) == 1:
+            case Call(number, Policy() as policy) if self._lacks_ranks_for(policy):
                 problem = "two-batch overlap needs experts on several ranks"
                 self._update.replies[number] = LoadError(Reason.INVALID_SETTINGS, problem)
-            case Call(number, Policy() | Flush() as change):
+            case Call(number, Policy() | Flush() | Calibrate() as change):
                 self._orders.append(change)
                 self._update.replies[number] = None
+
+    def _lacks_ranks_for(self, policy: Policy) -> bool:
+        return len(self._expert_ranks) == 1 and bool(policy.overlap or policy.overlap_trial_every)
 
     def _assign(self, job: Job) -> None:
         home = self._homes[job.id] = min(self._expert_ranks, key=self._open_jobs.__getitem__)

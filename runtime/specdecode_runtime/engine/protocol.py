@@ -40,11 +40,16 @@ class Flush:
 
 
 @dataclass(frozen=True)
+class Calibrate:
+    pass
+
+
+@dataclass(frozen=True)
 class Call:
     """A change that the caller waits for."""
 
     number: int
-    change: Policy | Drafts | Flush
+    change: Policy | Drafts | Flush | Calibrate
 
 
 Command = Job | Abort | Call
@@ -76,7 +81,7 @@ class Loaded:
     failure: LoadError | None
 
 
-Order = Assignment | Abort | Policy | Flush | Load | Loaded
+Order = Assignment | Abort | Policy | Flush | Calibrate | Load | Loaded
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from specdecode_control.stats import Acceptance, Stats, StepCost
-from specdecode_control.totals import add_acceptance, add_cost, add_costs, add_lists
+from specdecode_control.totals import add_acceptance, add_cost, add_costs, add_lists, add_slots
 from specdecode_runtime.speculative.tree import Tree
 
 
-def _bucket(size: int) -> int:
+def bucket(size: int) -> int:
     """Exact up to 16, then four buckets to each doubling."""
     step = 1 << max(size.bit_length() - 3, 0) if size > 16 else 1
-    return -(-size // step) * step
+    return (size + step // 2) // step * step
 
 
 def _count(table: list[list[int]], depth: int, rank: int, amount: int) -> None:
@@ -45,8 +45,7 @@ class Tally:
 
     def add_step(self, cost: StepCost) -> None:
         self.generated_tokens += cost.committed_tokens
-        self.computed_tokens += cost.tokens
-        sizes = replace(cost, batch_size=_bucket(cost.batch_size), tokens=_bucket(cost.tokens))
+        sizes = replace(cost, batch_size=bucket(cost.batch_size), tokens=bucket(cost.tokens))
         add_cost(self.step_costs, sizes)
 
 
@@ -73,6 +72,10 @@ def join_stats(parts: Sequence[Stats]) -> Stats:
             for name in drafters
         },
         step_costs=add_costs(cost for part in parts for cost in part.step_costs),
+        slots={
+            name: add_slots(slot for part in parts for slot in part.slots.get(name, ()))
+            for name in {name: None for part in parts for name in part.slots}
+        },
         rank_tokens=tuple(tokens for part in parts for tokens in part.rank_tokens),
         expert_tokens=tuple(add_lists(part.expert_tokens for part in parts)),
     )

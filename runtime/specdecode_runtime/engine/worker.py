@@ -13,6 +13,7 @@ from specdecode_runtime.engine.messages import Output
 from specdecode_runtime.engine.protocol import (
     Abort,
     Assignment,
+    Calibrate,
     Flush,
     Load,
     Loaded,
@@ -66,6 +67,8 @@ class Worker:
                 engine.speculator.policy = order
             case Flush():
                 engine.flush()
+            case Calibrate():
+                engine.calibrate()
             case Load(drafts):
                 self._wanted = drafts
                 self._start_load()

@@ -46,6 +46,9 @@ def admin_app(state: ServerState) -> Starlette:
     async def put_policy(request: Request) -> Policy:
         policy = await read(request, Policy)
         await engine().set_policy(policy)
+        if tuner := state.loaded_model().tuner:
+            tuner.stop()
+            await engine().set_policy(policy)  # The tuner may have been setting its own.
         _log.info("the policy changed", extra={"policy": wire.encode(policy)})
         return policy
 

@@ -9,6 +9,7 @@ from specdecode_runtime.checkpoint.source import resolve
 from specdecode_runtime.engine.client import EngineClient
 from specdecode_runtime.server.checkpoint_defaults import eos_token_ids, sampling_defaults
 from specdecode_runtime.server.schema import SamplingFields
+from specdecode_runtime.server.self_tuning import SelfTuner
 from specdecode_runtime.server.settings import ModelSettings, Speculation
 from specdecode_runtime.server.tokenizer import Tokenizer
 
@@ -24,6 +25,7 @@ class Model:
     eos_token_ids: frozenset[int]
     defaults: SamplingFields
     auto_truncate: bool
+    tuner: SelfTuner | None
 
 
 async def load_model(settings: ModelSettings) -> Model:
@@ -41,10 +43,17 @@ async def load_model(settings: ModelSettings) -> Model:
             watchdog_timeout=settings.watchdog_timeout,
         )
         await _start_speculation(engine, settings.speculation)
+        await tokenizer  # Its loading would disturb the calibration.
+        tuner = None
+        if (limits := settings.speculation.limits) and (
+            limits.ceiling.depth or limits.tunes_overlap
+        ):
+            await (tuner := SelfTuner(engine, limits)).start()
         return Model(
             name=settings.served_name,
             engine=engine,
-            tokenizer=await tokenizer,
+            tuner=tuner,
+            tokenizer=tokenizer.result(),
             eos_token_ids=frozenset(eos),
             defaults=defaults,
             auto_truncate=settings.auto_truncate,

@@ -60,6 +60,8 @@ class _StateCollector(Collector):
             yield from _work(model.engine.stats)
             yield from _speculation(model.engine.stats)
             yield from _parallelism(model.engine.stats)
+            if speedup := model.tuner and model.tuner.speedup:
+                yield _gauge("estimated_speedup_ratio", "Recent decoding, against plain.", speedup)
 
 
 def _load(stats: Stats, model_name: str) -> Iterator[Metric]:

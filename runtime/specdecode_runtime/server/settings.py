@@ -7,7 +7,7 @@ from typing import Self
 
 from specdecode_control.drafts import Drafts
 from specdecode_control.failures import LoadError, Reason
-from specdecode_control.policy import Policy
+from specdecode_control.policy import Limits, Policy
 from specdecode_runtime.engine.config import EngineConfig
 
 
@@ -18,6 +18,8 @@ class Speculation:
     """By device, which is known only once the engine runs."""
     required: bool
     """Whether a draft that does not load is fatal."""
+    limits: Limits | None = None
+    """For a server that tunes itself."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:

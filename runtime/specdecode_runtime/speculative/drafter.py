@@ -20,11 +20,21 @@ class Kept:
     rows: Sequence[int]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProbingBand(Band):
+    """Asks for a full tree from every source, even one that has not been paying."""
+
+    paused: bool
+    """Whether ordinary steps draft nothing."""
+
+
 class Drafter(ABC):
     """Owns its state. It may first meet a request at any point, and must then catch up."""
 
     taps: tuple[int, ...] = ()
     """The target layers whose input `observe` needs."""
+    is_behind = False
+    """Whether a request got no tree in the last step, because the drafter was still catching up."""
 
     @abstractmethod
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from specdecode_control.drafts import Algorithm, Draft
+from specdecode_control.drafts import Draft
 from specdecode_control.failures import LoadError, Reason
 from specdecode_kernels.interface import Heads, Linear
 from specdecode_runtime.cache.storage import KvStorage
@@ -31,8 +31,9 @@ from specdecode_runtime.models.parts import Parts, storage_dtype, why_not_split
 from specdecode_runtime.parallel.groups import ALONE
 from specdecode_runtime.speculative.drafter import Drafter
 from specdecode_runtime.speculative.eagle import EagleDrafter, FeatureModel, MultiLayerDrafter
+from specdecode_runtime.speculative.ensemble import Ensemble
 from specdecode_runtime.speculative.head import DraftHead
-from specdecode_runtime.speculative.merged import MergedDrafter
+from specdecode_runtime.speculative.model_drafter import ModelDrafter
 from specdecode_runtime.speculative.ngram import NgramDrafter
 from specdecode_runtime.speculative.standalone import StandaloneDrafter
 
@@ -74,7 +75,7 @@ class _Checkpoint:
         return head.cut_to(torch.arange(vocab), dtype) if head.linear.outputs > vocab else head
 
 
-def _standalone(checkpoint: _Checkpoint) -> Drafter:
+def _standalone(checkpoint: _Checkpoint) -> ModelDrafter:
     config, target = read_config(checkpoint.folder), checkpoint.target
     require_same_tokenizer(
         checkpoint.folder, config.vocab_size, target.folder, target.model.config.vocab_size
@@ -88,9 +89,9 @@ def _standalone(checkpoint: _Checkpoint) -> Drafter:
 
 def _feature_drafter(
     network_type: Callable[[Parts, HeadLayout, Decoder], FeatureNetwork],
-    drafter_type: Callable[[FeatureModel, Target], Drafter],
+    drafter_type: Callable[[FeatureModel, Target], ModelDrafter],
     checkpoint: _Checkpoint,
-) -> Drafter:
+) -> ModelDrafter:
     target = checkpoint.target.model
     layout = read_layout(
         checkpoint.folder, checkpoint.kind, checkpoint.weights.shapes, target.config
@@ -138,7 +139,7 @@ def _feature_head(parts: Parts, name: str, target: Decoder) -> DraftHead:
     return DraftHead(parts.kernels, linear, ids=ids.to(parts.kernels.device, torch.int32))
 
 
-_LOADERS: dict[Kind, Callable[[_Checkpoint], Drafter]] = {
+_LOADERS: dict[Kind, Callable[[_Checkpoint], ModelDrafter]] = {
     Kind.STANDALONE: _standalone,
     Kind.EAGLE: partial(_feature_drafter, Eagle, EagleDrafter),
     Kind.EAGLE3: partial(_feature_drafter, Eagle3, EagleDrafter),
@@ -147,7 +148,7 @@ _LOADERS: dict[Kind, Callable[[_Checkpoint], Drafter]] = {
 }
 
 
-def _model_drafter(draft: Draft, target: Target) -> Drafter:
+def _model_drafter(draft: Draft, target: Target) -> ModelDrafter:
     asked = Kind.of(draft).asked_as
     folder = resolve(draft.source or "", pickles=True)
     with Weights(folder, pickles=True) as weights:
@@ -162,7 +163,5 @@ def _model_drafter(draft: Draft, target: Target) -> Drafter:
 
 def load_drafter(draft: Draft, target: Target) -> Drafter:
     """For any algorithm but NONE."""
-    if draft.algorithm is Algorithm.NGRAM:
-        return NgramDrafter(draft.ngram)
-    model = _model_drafter(draft, target)
-    return MergedDrafter(NgramDrafter(draft.ngram), model) if draft.ngram.enabled else model
+    model = _model_drafter(draft, target) if draft.algorithm.needs_model else None
+    return Ensemble(NgramDrafter(draft.ngram) if draft.ngram.enabled else None, model)

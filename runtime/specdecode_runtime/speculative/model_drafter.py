@@ -13,6 +13,7 @@ from specdecode_runtime.sampling.draws import build_draws
 from specdecode_runtime.speculative.drafter import Drafter
 from specdecode_runtime.speculative.growth import Growth
 from specdecode_runtime.speculative.head import DraftHead
+from specdecode_runtime.speculative.patience import Patience
 from specdecode_runtime.speculative.progress import Progress
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
@@ -30,13 +31,18 @@ class ModelDrafter(Drafter):
         self._progress = Progress(pool)
         self._growths: dict[Request, Growth] = {}
 
-    def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
-        chains = self._catch_up([work for work in plan if self._fits(work)])
+    def propose(
+        self, plan: Sequence[Work], band: Band, patience: Patience | None = None
+    ) -> list[Tree]:
+        """Without `patience`, every tree is grown to its full depth."""
+        fitting = [work for work in plan if self._fits(work)]
+        chains = self._catch_up(fitting)
         self._growths = {
-            work.request: Growth(work, band, min(work.depth, self._max_depth))
+            work.request: Growth(work, band, min(work.depth, self._max_depth), patience)
             for work, chain in chains.items()
             if chain.outputs
         }
+        self.is_behind = any(work.depth and work.request not in self._growths for work in fitting)
         growing, level = list(self._growths.values()), 0
         while growing or (chains and level < self._min_passes):
             states = self._pass(level, chains, growing)

@@ -50,16 +50,15 @@ class NgramDrafter(Drafter):
         text = self._texts.get(request) or self._start(request)
         text.index.extend(request.tokens[text.indexed :])
         text.indexed = len(request.tokens)
-        return Tree(
-            *text.index.propose(
-                self._corpus,
-                min(work.depth, settings.branch_length),
-                band.draft_tokens - 1,
-                min(settings.min_breadth, band.top_k),
-                min(settings.max_breadth, band.top_k),
-                _MIN_PROBABILITY,
-            )
+        tokens, parents, probabilities = text.index.propose(
+            self._corpus,
+            min(work.depth, settings.branch_length),
+            band.draft_tokens - 1,
+            min(settings.min_breadth, band.top_k),
+            min(settings.max_breadth, band.top_k),
+            _MIN_PROBABILITY,
         )
+        return Tree(tokens, parents, probabilities, levels=1)
 
     def _start(self, request: Request) -> _OwnText:
         job, window = request.job, self._settings.max_match_window

@@ -12,7 +12,9 @@ from specdecode_control.drafts import NO_DRAFTS, Draft, Drafts
 from specdecode_control.policy import NO_SPECULATION, Band
 from specdecode_control.stats import DraftState
 from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.speculative.agenda import Agenda, Brief
 from specdecode_runtime.speculative.drafter import Drafter, Kept
+from specdecode_runtime.speculative.judge import Judge
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
 _log = logging.getLogger(__name__)
@@ -36,6 +38,9 @@ class Speculator:
         self.resident: dict[Draft, Drafter] = {}
         self.current = NO_DRAFTS.stable
         """The draft whose turn this step is."""
+        self.brief = Brief(NO_SPECULATION.bands[0], NO_SPECULATION.bands[0])
+        self.judge = Judge()
+        self._agenda = Agenda()
         self._turns = _turns(NO_DRAFTS)
 
     @property
@@ -53,15 +58,23 @@ class Speculator:
         self._turns = _turns(drafts)
 
     def begin_step(self, batch_size: int) -> Band:
+        """Gives the bounds of what will be drafted."""
         self.current = next(self._turns)
-        return (self.policy if self.current in self.resident else NO_SPECULATION).band_for(
-            batch_size
-        )
+        drafter = self.resident.get(self.current)
+        band = (self.policy if drafter else NO_SPECULATION).band_for(batch_size)
+        self.brief = self._agenda.next(band, bool(drafter and drafter.is_behind))
+        return self.brief.drafts
 
-    def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
+    def propose(self, plan: Sequence[Work]) -> list[Tree]:
+        """Gives the trees to verify."""
+        band = self.brief.drafts
         if band.depth:
             with self._guard(self.current):
-                return self.resident[self.current].propose(plan, band)
+                trees = self.resident[self.current].propose(plan, band)
+                for work, tree in zip(plan, trees, strict=True):
+                    if work.depth:
+                        self.judge.enter(self.current.name, work, band.top_k, tree)
+                return [tree.worth_verifying(self.brief.verifies) for tree in trees]
         return [NO_TREE] * len(plan)
 
     def replays(self, plan: Sequence[Work]) -> list[Work]:
@@ -71,11 +84,14 @@ class Speculator:
         return []
 
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
+        for each in kept:
+            self.judge.follow(each.request)
         for draft, drafter in self.resident.items():
             with self._guard(draft):
                 drafter.observe(kept, taps)
 
     def release(self, request: Request, *, finished: bool) -> None:
+        self.judge.forget(request)
         for draft, drafter in self.resident.items():
             with self._guard(draft):
                 drafter.release(request, finished=finished)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from specdecode_control.policy import Band
+
 
 @dataclass(frozen=True, slots=True)
 class Tree:
@@ -16,6 +18,8 @@ class Tree:
     parents: Sequence[int] = ()
     probabilities: Sequence[float] = ()
     """That the whole path to the node is accepted."""
+    levels: int = 0
+    """How many steps of drafting it took."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -33,10 +37,31 @@ class Tree:
     def child_with(self, node: int, token: int) -> int | None:
         return next((c for c in self.children(node) if self.tokens[c - 1] == token), None)
 
+    def path_of(self, tokens: Iterable[int]) -> list[int]:
+        """The root, and the nodes that hold a leading part of `tokens`."""
+        path = [0]
+        for token in tokens:
+            if (child := self.child_with(path[-1], token)) is None:
+                break
+            path.append(child)
+        return path
+
     def best(self, count: int) -> "Tree":
         """The sort is stable, so a tie goes to the parent."""
         ranked = sorted(range(len(self)), key=self.probabilities.__getitem__, reverse=True)
         return self.only(index + 1 for index in ranked[:count])
+
+    def worth_verifying(self, band: Band) -> "Tree":
+        """The likeliest nodes within the band's bounds, for as long as each meets its price."""
+        depths, kept = self.depths(), list[int]()
+        for index in sorted(range(len(self)), key=self.probabilities.__getitem__, reverse=True):
+            if len(kept) == band.draft_tokens - 1 or self.probabilities[index] < band.price(
+                len(kept)
+            ):
+                break
+            if depths[index + 1] <= band.depth:
+                kept.append(index + 1)
+        return self.only(kept)
 
     def only(self, nodes: Iterable[int]) -> "Tree":
         """The given nodes in the given order, which must put parents first."""
@@ -46,6 +71,7 @@ class Tree:
             [self.tokens[index] for index in kept],
             [numbers[self.parents[index]] for index in kept],
             [self.probabilities[index] for index in kept],
+            self.levels,
         )
 
 

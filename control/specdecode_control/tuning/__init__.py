@@ -1,0 +1,1 @@
+"""Chooses a policy from measurements: `window` → `evidence` → `search` → `tuner`. All pure."""

@@ -1,0 +1,59 @@
+"""All that has been learnt about one drafter on one kind of hardware."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from specdecode_control.tuning.costs import Costs, band_of
+from specdecode_control.tuning.guesses import Guesses
+from specdecode_control.tuning.overlap import OverlapEvidence
+from specdecode_control.tuning.roofline import Roofline
+from specdecode_control.tuning.window import Window
+
+_SPEEDUP_MEMORY_STEPS = 1000.0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    costs: Costs
+    guesses: Guesses = field(default_factory=Guesses)
+    overlap: OverlapEvidence = field(default_factory=OverlapEvidence)
+    steps: Mapping[int, int] = field(default_factory=dict)
+    """Decoding steps by band, since the start."""
+    batch_sizes: Mapping[int, int] = field(default_factory=dict)
+    """By band: the commonest size in the last window, for those that it saw."""
+    seconds: float = 0.0
+    """Of recent decoding."""
+    plain_seconds: float = 0.0
+    """What the same tokens would have taken without speculation."""
+
+    @classmethod
+    def at_start(cls, calibration: Sequence[tuple[int, float]]) -> Self:
+        return cls(Costs(Roofline.through(calibration)))
+
+    @property
+    def speedup(self) -> float | None:
+        return self.plain_seconds / self.seconds if self.seconds else None
+
+    def after(self, window: Window) -> "Evidence":
+        decoding = [step for step in window.costs if not step.prefill]
+        costs = self.costs.after([step for step in decoding if not step.overlap_trial])
+        by_size, steps = Counter[int](), Counter(self.steps)
+        seconds = plain_seconds = 0.0
+        for step in decoding:
+            size = step.batch_size
+            by_size[size] += step.count
+            steps[band_of(size)] += step.count
+            seconds += step.draft_seconds + step.verify_seconds
+            plain_seconds += step.committed_tokens / size * costs.verify(size, size)
+        kept = _SPEEDUP_MEMORY_STEPS / (_SPEEDUP_MEMORY_STEPS + by_size.total())
+        return Evidence(
+            costs=costs,
+            guesses=self.guesses.after(window.slots),
+            overlap=self.overlap.after(window.costs),
+            steps=steps,
+            batch_sizes={band_of(size): size for size, _ in reversed(by_size.most_common())},
+            seconds=kept * self.seconds + seconds,
+            plain_seconds=kept * self.plain_seconds + plain_seconds,
+        )

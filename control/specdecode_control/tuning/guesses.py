@@ -1,0 +1,122 @@
+"""How often each place in a tree holds the right token, and how sure the drafter is of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from specdecode_control.stats import CONFIDENCE_BINS, Slot
+
+Place = tuple[int, int]
+"""A depth from 1, and a rank among that depth's nodes from 0."""
+
+_MEMORY_TREES = 200.0
+_PRIOR_TREES = 6.0
+_BIN = 1 / CONFIDENCE_BINS
+
+
+class Cell(NamedTuple):
+    """Nodes of about one confidence. Both counts are for each tree."""
+
+    confidence: float
+    nodes: float
+    right: float
+
+
+_USUAL_FIRST_GUESS = [Cell(0.95, 0.3, 0.285), Cell(0.65, 0.3, 0.195), Cell(0.35, 0.4, 0.14)]
+
+
+@dataclass(frozen=True)
+class Outlook:
+    cells: Sequence[Cell]
+    drafted: float
+    """How often a draft model runs for this depth."""
+
+    @property
+    def right(self) -> float:
+        return sum(cell.right for cell in self.cells)
+
+    def above(self, price: float) -> tuple[float, float]:
+        """Nodes verified and nodes accepted, for each tree, when less likely ones are pruned."""
+        nodes = right = 0.0
+        for cell in self.cells:
+            if (kept := min((cell.confidence - price) / _BIN + 0.5, 1) if price else 1) > 0:
+                nodes, right = nodes + kept * cell.nodes, right + kept * cell.right
+        return nodes, right
+
+
+class _Counts(NamedTuple):
+    trees: float = 0.0
+    drafted: float = 0.0
+    nodes: tuple[float, ...] = (0.0,) * CONFIDENCE_BINS
+    right: tuple[float, ...] = (0.0,) * CONFIDENCE_BINS
+
+    def joined(self, kept: float, new: Slot | None) -> "_Counts":
+        fresh = new or _Counts()
+        return _Counts(
+            kept * self.trees + fresh.trees,
+            kept * self.drafted + fresh.drafted,
+            tuple(kept * a + b for a, b in zip(self.nodes, fresh.nodes, strict=True)),
+            tuple(kept * a + b for a, b in zip(self.right, fresh.right, strict=True)),
+        )
+
+
+@dataclass(frozen=True)
+class Guesses:
+    counts: Mapping[Place, _Counts] = field(default_factory=dict)
+
+    @property
+    def trees(self) -> float:
+        return self.counts.get((1, 0), _Counts()).trees
+
+    def after(self, slots: Sequence[Slot]) -> "Guesses":
+        new = {(slot.depth, slot.rank): slot for slot in slots}
+        counts = {}
+        for place in {*self.counts, *new}:
+            old = self.counts.get(place, _Counts())
+            # Depth follows the traffic, so it fades with the root. What a second guess adds
+            # changes less, and only probes may measure it.
+            share = _share_kept(new.get(place if place[1] else (1, 0)))
+            counts[place] = old.joined(share, new.get(place))
+        return Guesses(counts)
+
+    def outlooks(self, depth: int, width: int) -> dict[Place, Outlook]:
+        """Where samples are few, a place is taken to go on from the one above it."""
+        found: dict[Place, Outlook] = {}
+        for level in range(1, depth + 1):
+            last, before = found.get((level - 1, 0)), found.get((level - 2, 0))
+            ratio = min(last.right / max(before.right if before else 1, 1e-9), 1) if last else 0
+            for rank in range(width):
+                above = found.get((level - 1, rank))
+                prior = (
+                    _deeper(above, ratio)
+                    if above
+                    else Outlook([] if rank else _USUAL_FIRST_GUESS, 1)
+                )
+                found[level, rank] = _blend(self.counts.get((level, rank), _Counts()), prior)
+        return found
+
+
+def _share_kept(new: Slot | None) -> float:
+    return _MEMORY_TREES / (_MEMORY_TREES + new.trees) if new else 1.0
+
+
+def _deeper(above: Outlook, ratio: float) -> Outlook:
+    """Half of the fall is taken to be foreseen."""
+    half = ratio**0.5
+    cells = [Cell(c.confidence * half, c.nodes * half, c.right * ratio) for c in above.cells]
+    return Outlook(cells, above.drafted)
+
+
+def _blend(counts: _Counts, prior: Outlook) -> Outlook:
+    trees = counts.trees + _PRIOR_TREES
+    nodes, right = list(counts.nodes), list(counts.right)
+    for cell in prior.cells:
+        at = min(int(cell.confidence / _BIN), CONFIDENCE_BINS - 1)
+        nodes[at] += _PRIOR_TREES * cell.nodes
+        right[at] += _PRIOR_TREES * cell.right
+    cells = [
+        Cell((at + 0.5) * _BIN, nodes[at] / trees, right[at] / trees)
+        for at in range(CONFIDENCE_BINS)
+        if nodes[at]
+    ]
+    return Outlook(cells, (counts.drafted + _PRIOR_TREES * prior.drafted) / trees)

@@ -1,0 +1,115 @@
+"""Predicts a band's tokens a second, and finds the best.
+
+At a rate of r tokens a second, a node that adds t seconds to a step pays if its chance of being
+accepted is above r·t. That is its price. Better prices give a better rate, so the two are iterated.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import mul
+
+from specdecode_control.policy import Band
+from specdecode_control.tuning.costs import Costs, band_of
+from specdecode_control.tuning.guesses import Guesses, Place
+
+# Pruning makes an oversized ceiling nearly free. But each node reserves cache, and is a chance for
+# a wrong confidence to cost time.
+_RENT_PER_NODE = 0.003
+_ITERATIONS = 3
+_TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    band: Band
+    rate: float
+    """Tokens a second of one stream."""
+    length: float
+    """Tokens a step."""
+
+    @property
+    def score(self) -> float:
+        return self.rate * (1 - _RENT_PER_NODE * math.pow(self.band.draft_tokens - 1, 0.8))
+
+
+def _never_falling(values: Sequence[float]) -> list[float]:
+    """Averages each run that falls, so that a tree can be pruned from its least likely node up."""
+    runs: list[list[float]] = []
+    for value in values:
+        runs.append([value])
+        while len(runs) > 1 and sum(runs[-2]) / len(runs[-2]) > sum(runs[-1]) / len(runs[-1]):
+            runs[-2:] = [runs[-2] + runs[-1]]
+    return [max(sum(run) / len(run), 0) for run in runs for _ in run]
+
+
+class Model:
+    """Of one batch size."""
+
+    def __init__(self, costs: Costs, guesses: Guesses, batch_size: int, ceiling: Band) -> None:
+        self._costs = costs
+        self._batch_size = batch_size
+        self._ceiling = ceiling
+        self._outlooks = guesses.outlooks(ceiling.depth, ceiling.top_k)
+        self.times = [
+            costs.verify(batch_size, batch_size * nodes)
+            for nodes in range(1, ceiling.draft_tokens + 1)
+        ]
+        """Of the target's pass, by each request's nodes below the root."""
+        rises = [after - before for before, after in pairwise(self.times)]
+        self._extra_times = [_never_falling(rises[:nodes]) for nodes in range(len(self.times))]
+        """For each size of tree, what each of its nodes adds."""
+        self.plain_rate = 1 / self.times[0]
+
+    def forecast(self, band: Band) -> Forecast:
+        """For a band within the ceiling."""
+        *_, (_, length, seconds) = (0, 1.0, self.times[0]), *self._growing(band)
+        return Forecast(band, length / seconds, length)
+
+    def best(self) -> Forecast:
+        best = self.forecast(self.priced(0, 1, 1, self.plain_rate))
+        for _ in range(_ITERATIONS):
+            rate = best.rate
+            for top_k in {min(k, self._ceiling.top_k) for k in _TOP_KS}:
+                for steps in range(1, self._ceiling.depth + 1):
+                    band = self.priced(steps, top_k, self._ceiling.draft_tokens, rate)
+                    best = max(best, *self._sizes(band), key=lambda each: each.score)
+        band = best.band
+        return self.forecast(self.priced(band.steps, band.top_k, band.draft_tokens, best.rate))
+
+    def priced(self, steps: int, top_k: int, draft_tokens: int, rate: float) -> Band:
+        # A paused band's one price serves its probes.
+        extras = self._extra_times[min(max(draft_tokens, 2), len(self.times)) - 1]
+        prices = [round(min(max(rate * extra, 0.01), 1), 2) for extra in extras]
+        return Band(
+            min_batch_size=band_of(self._batch_size),
+            steps=steps,
+            top_k=top_k,
+            draft_tokens=draft_tokens,
+            node_prices=tuple(prices or [1.0]),
+            step_price=round(rate * self._costs.level(self._batch_size, top_k), 3),
+        )
+
+    def _sizes(self, band: Band) -> Iterator[Forecast]:
+        for nodes, length, seconds in self._growing(band):
+            sized = Band(steps=band.steps, top_k=band.top_k, draft_tokens=1 + nodes)
+            yield Forecast(sized, length / seconds, length)
+
+    def _growing(self, band: Band) -> Iterator[tuple[int, float, float]]:
+        """Adds the band's places one by one, best first. Gives their count, tokens and seconds."""
+        places: list[Place] = [
+            p for p in self._outlooks if p[0] <= band.depth and p[1] < band.top_k
+        ]
+        places.sort(key=lambda place: -self._outlooks[place].right)
+        levels = sum(self._outlooks[depth, 0].drafted for depth in range(1, band.depth + 1))
+        length, seconds = (
+            1.0,
+            self.times[0] + levels * self._costs.level(self._batch_size, band.top_k),
+        )
+        verified = []
+        for index, place in enumerate(places[: band.draft_tokens - 1]):
+            nodes, right = self._outlooks[place].above(band.price(index))
+            verified.append(nodes)
+            length += right
+            yield index + 1, length, seconds + sum(map(mul, verified, self._extra_times[index + 1]))

@@ -1,0 +1,158 @@
+"""Decides when a better policy is better enough, and says why."""
+
+import math
+from dataclasses import dataclass, replace
+
+from specdecode_control.policy import PROBE_STEPS, Band, Limits, Overlap, Policy, Probes
+from specdecode_control.tuning.costs import BAND_STARTS
+from specdecode_control.tuning.evidence import Evidence
+from specdecode_control.tuning.search import Forecast, Model
+
+_ENOUGH_STEPS = 12
+_ENOUGH_TREES = 12
+_CLEAR_GAIN = 0.02
+# With few samples the best of many candidates is flattered by chance.
+_GAIN_BY_CHANCE = 0.25
+_PROBE_BUDGET = 0.015
+_SHORTEST_PROBE_INTERVAL = 6 * PROBE_STEPS
+_STALE_FACTOR = 2.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    policy: Policy
+    reason: str | None
+    """What was measured, what changed and what it should gain. None when nothing changed."""
+
+
+def tune(evidence: Evidence, policy: Policy, limits: Limits) -> Decision:
+    reasons: list[str] = []
+    if not _suits(policy, limits):
+        bands = [_first_band(evidence, start, limits.ceiling) for start in BAND_STARTS]
+        policy = replace(policy, bands=tuple(bands))
+        source = "measured" if evidence.steps else "calibrated"
+        reasons.append(f"from {source} step times, one stream starts with {describe(bands[0])}")
+    else:
+        changes = {
+            start: change
+            for start, size in sorted(evidence.batch_sizes.items())
+            if (change := _retune(evidence, policy.band_for(size), size, limits.ceiling))
+        }
+        bands = [changes.get(band.min_batch_size, (band,))[0] for band in policy.bands]
+        policy = replace(policy, bands=tuple(bands))
+        reasons += (reason for _, reason in changes.values())
+
+    overlap, trial_every = limits.overlap, None
+    if limits.tunes_overlap:
+        overlap, trial_every = (
+            evidence.overlap.choose(policy.overlap),
+            evidence.overlap.trial_every(),
+        )
+    if overlap != policy.overlap:
+        reasons.append(_overlap_reason(evidence, policy.overlap, overlap, limits))
+    elif trial_every != policy.overlap_trial_every and not reasons:
+        reasons.append(
+            f"overlap trials are now one step in {trial_every}"
+            if trial_every
+            else "overlap trials end"
+        )
+    policy = replace(policy, overlap=overlap, overlap_trial_every=trial_every)
+    return Decision(policy, "; ".join(reasons) or None)
+
+
+def describe(band: Band) -> str:
+    if not band.depth:
+        return "no speculation"
+    return f"{band.steps} steps, top-k {band.top_k}, {band.draft_tokens} draft tokens"
+
+
+def _suits(policy: Policy, limits: Limits) -> bool:
+    """Whether this tuner made the policy, under ceilings that still hold."""
+    ceiling = limits.ceiling
+    return tuple(band.min_batch_size for band in policy.bands) == BAND_STARTS and all(
+        band.node_prices
+        and bool(band.probes) == bool(ceiling.depth)
+        and all(each.fits(ceiling) for each in (band, band.probing()) if each.depth)
+        for band in policy.bands
+    )
+
+
+def _first_band(evidence: Evidence, start: int, ceiling: Band) -> Band:
+    size = evidence.batch_sizes.get(start, start + start // 2 if start > 2 else start)
+    model = Model(evidence.costs, evidence.guesses, size, ceiling)
+    return _with_probes(model.best(), model, evidence, size, ceiling)
+
+
+def _retune(evidence: Evidence, band: Band, size: int, ceiling: Band) -> tuple[Band, str] | None:
+    trees = evidence.guesses.trees
+    if evidence.steps[band.min_batch_size] < _ENOUGH_STEPS or (
+        band.depth and trees < _ENOUGH_TREES
+    ):
+        return None
+    model = Model(evidence.costs, evidence.guesses, size, ceiling)
+    now, best = model.forecast(band), model.best()
+    where = f"at batch size {size}"
+    if best.score > now.score * (1 + _CLEAR_GAIN + _GAIN_BY_CHANCE / math.sqrt(trees + 25)):
+        new = _with_probes(best, model, evidence, size, ceiling)
+        verb = "new prices" if describe(new) == describe(band) else describe(new)
+        return new, (
+            f"{where}, {describe(band)} gave {now.length:.2f} tokens a step and "
+            f"{now.rate / model.plain_rate:.2f} times plain decoding; {verb} should give "
+            f"{best.length:.2f} and {best.rate / model.plain_rate:.2f}"
+        )
+    step_price = model.priced(band.steps, band.top_k, band.draft_tokens, now.rate).step_price or 0
+    fresh = _with_probes(
+        replace(now, band=replace(band, step_price=step_price)), model, evidence, size, ceiling
+    )
+    if (
+        band.probes
+        and fresh.probes
+        and (
+            _is_stale((band.step_price or 0) + 0.02, step_price + 0.02)
+            or _is_stale(band.probes.every, fresh.probes.every)
+        )
+    ):
+        return fresh, (
+            f"{where}, a draft step measured {step_price:.2f} tokens' worth of time, "
+            f"so probes run every {fresh.probes.every} steps"
+        )
+    return None
+
+
+def _is_stale(old: float, new: float) -> bool:
+    return not old / _STALE_FACTOR < new < old * _STALE_FACTOR
+
+
+def _with_probes(
+    chosen: Forecast, model: Model, evidence: Evidence, size: int, ceiling: Band
+) -> Band:
+    """Probes look one size further, as often as the budget allows."""
+    band = chosen.band
+    if not ceiling.depth:
+        return band
+    probes = Probes(
+        every=_SHORTEST_PROBE_INTERVAL,
+        steps=min(max(2 * band.steps, 2), ceiling.depth),
+        top_k=min(band.top_k + 1, ceiling.top_k),
+        draft_tokens=min(2 * band.draft_tokens, ceiling.draft_tokens),
+    )
+    plain, step = model.times[0], chosen.length / chosen.rate
+    drafting = PROBE_STEPS * probes.steps * evidence.costs.level(size, probes.top_k)
+    if measured := evidence.costs.probes.get(band.min_batch_size):
+        drafting = measured.value * plain
+    usual_drafting = PROBE_STEPS * max(step - model.times[band.draft_tokens - 1], 0)
+    plain_step = max(plain - 1 / chosen.rate, 0)
+    large_step = max(model.times[probes.draft_tokens - 1] - model.times[band.draft_tokens - 1], 0)
+    extra = max(drafting - usual_drafting, 0) + plain_step + large_step
+    every = max(round(extra / (_PROBE_BUDGET * step)), _SHORTEST_PROBE_INTERVAL)
+    return replace(band, probes=replace(probes, every=every))
+
+
+def _overlap_reason(
+    evidence: Evidence, old: Overlap | None, new: Overlap | None, limits: Limits
+) -> str:
+    setting = f"overlap from {new.min_tokens} tokens" if new else "no overlap"
+    if not limits.tunes_overlap:
+        return f"{setting}, as asked"
+    gain = math.exp(evidence.overlap.saving(new) - evidence.overlap.saving(old))
+    return f"in trial steps, {setting} was {gain:.2f} times as fast as the setting before it"

@@ -1,0 +1,31 @@
+"""What some engines did between two readings of their cumulative counters."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from specdecode_control.stats import Slot, Stats, StepCost
+from specdecode_control.totals import add_costs, add_slots, negated_cost, negated_slot
+
+
+@dataclass(frozen=True)
+class Window:
+    """Of one drafter, on one kind of hardware."""
+
+    costs: tuple[StepCost, ...] = ()
+    slots: tuple[Slot, ...] = ()
+
+
+def between(readings: Iterable[tuple[Stats | None, Stats]], drafter: str) -> Window:
+    """Takes each engine's earlier and later reading. One that restarted counts from zero."""
+    costs: list[StepCost] = []
+    slots: list[Slot] = []
+    for before, after in readings:
+        costs += after.step_costs
+        slots += after.slots.get(drafter, ())
+        if before and before.instance == after.instance:
+            costs += map(negated_cost, before.step_costs)
+            slots += map(negated_slot, before.slots.get(drafter, ()))
+    return Window(
+        tuple(cost for cost in add_costs(costs) if cost.drafter == drafter and cost.count > 0),
+        tuple(slot for slot in add_slots(slots) if slot.trees > 0),
+    )

@@ -1,0 +1,55 @@
+"""Tunes a server that has no operator, with the same function."""
+
+import asyncio
+import logging
+
+from specdecode_control.policy import Limits
+from specdecode_control.tuning.loop import TuningLoop
+from specdecode_runtime.engine.client import EngineClient, EngineDeadError
+
+_log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 3
+
+
+class SelfTuner:
+    def __init__(self, engine: EngineClient, limits: Limits) -> None:
+        self._engine = engine
+        self._limits = limits
+        self._loop = TuningLoop()
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self._loop.speedup if self._task else None
+
+    async def start(self) -> None:
+        """Returns with a first policy in force."""
+        await self._engine.calibrate()
+        await self._tune()
+        self._task = asyncio.create_task(self._keep_tuning())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            self._task = None
+            _log.warning("a policy was set by hand, so this server no longer tunes itself")
+
+    async def _keep_tuning(self) -> None:
+        seen = self._engine.stats
+        try:
+            while True:
+                await asyncio.sleep(INTERVAL_SECONDS)
+                if self._engine.stats is not seen:
+                    seen = self._engine.stats
+                    await self._tune()
+        except EngineDeadError:
+            pass
+        except Exception:
+            _log.exception("tuning failed, so the policy stays as it is")
+
+    async def _tune(self) -> None:
+        decision = await asyncio.to_thread(self._loop.step, self._engine.stats, self._limits)
+        if decision.reason:
+            await self._engine.set_policy(decision.policy)
+            _log.info("tuned: %s", decision.reason)

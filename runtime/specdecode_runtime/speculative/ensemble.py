@@ -1,0 +1,117 @@
+"""One calibrated tree from the n-gram drafter, a draft model, or both."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from specdecode_control.policy import Band
+from specdecode_control.tuning.estimate import Estimate
+from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.speculative.calibration import Calibration
+from specdecode_runtime.speculative.drafter import Drafter, Kept, ProbingBand
+from specdecode_runtime.speculative.model_drafter import ModelDrafter
+from specdecode_runtime.speculative.patience import Patience
+from specdecode_runtime.speculative.tree import NO_TREE, Tree
+from specdecode_runtime.speculative.union import Union
+
+# Without prices, the model rests when n-gram alone promises this share of a step's tokens.
+_CONFIDENT_SHARE = 0.9
+_STRONG_MATCH = 0.75
+_ENOUGH_TREES = 12
+_WORKING_MEMORY = 60
+_RESTING_MEMORY = 12  # Only probes measure a model that rests, so each counts for more.
+
+
+def _profit(tree: Tree, band: Band) -> float:
+    """Expected tokens, less the time that verifying takes, in tokens."""
+    chances = tree.worth_verifying(band).probabilities
+    return sum(chance - band.price(index) for index, chance in enumerate(chances))
+
+
+class Ensemble(Drafter):
+    def __init__(self, ngram: Drafter | None, model: ModelDrafter | None) -> None:
+        self.taps = model.taps if model else ()
+        self._ngram = ngram
+        self._model = model
+        self._sources = [source for source in (ngram, model) if source]
+        self._calibration = Calibration(sources=2)
+        self._patience = Patience(self._calibration)
+        self._unions: list[tuple[Request, Union]] = []
+        self._model_profits: defaultdict[tuple[int, bool], Estimate] = defaultdict(Estimate)
+        """What the model adds to n-gram, less its cost. By band and strength of match."""
+
+    def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
+        found = self._ngram.propose(plan, band) if self._ngram else [NO_TREE] * len(plan)
+        matches = dict(zip(plan, found, strict=True))
+        trees = {work: self._unite(work, matches[work], NO_TREE) for work in plan}
+        if not self._model:
+            return [replace(trees[work], levels=matches[work].levels) for work in plan]
+        probing, asked = isinstance(band, ProbingBand), self._work_for_model(trees, band)
+        patience = self._patience if band.node_prices and not probing else None
+        for work, guesses in zip(asked, self._model.propose(asked, band, patience), strict=True):
+            if len(guesses):
+                alone, trees[work] = trees[work], self._unite(work, matches[work], guesses)
+                if band.node_prices:
+                    self._account(alone, trees[work], band)
+        self.is_behind = self._model.is_behind
+        return list(trees.values())
+
+    def replays(self, plan: Sequence[Work]) -> list[Work]:
+        return self._model.replays(plan) if self._model else []
+
+    def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
+        for request, union in self._unions:
+            union.learn(request.tokens)
+        self._unions = []
+        for source in self._sources:
+            source.observe(kept, taps)
+
+    def release(self, request: Request, *, finished: bool) -> None:
+        for source in self._sources:
+            source.release(request, finished=finished)
+
+    def flush(self) -> None:
+        for source in self._sources:
+            source.flush()
+
+    def _unite(self, work: Work, matches: Tree, guesses: Tree) -> Tree:
+        if not (len(matches) or len(guesses)):
+            return NO_TREE
+        union = Union(work, [matches, guesses], self._calibration)
+        self._unions.append((work.request, union))
+        return union.tree
+
+    def _work_for_model(self, matched: Mapping[Work, Tree], band: Band) -> list[Work]:
+        """A request that is left out costs the model nothing until it has to catch up."""
+        if not band.node_prices:
+            return [
+                work
+                for work, tree in matched.items()
+                if not work.depth
+                or 1 + sum(tree.probabilities) < _CONFIDENT_SHARE * (1 + work.depth)
+            ]
+        paused = isinstance(band, ProbingBand) and band.paused
+        resting = {
+            work: None for work, tree in matched.items() if paused or self._rests(tree, band)
+        }
+        if isinstance(band, ProbingBand) and (drafting := [work for work in resting if work.depth]):
+            del resting[min(drafting, key=lambda work: work.end)]  # The cheapest to catch up with.
+        return [work for work in matched if work not in resting]
+
+    def _rests(self, matched: Tree, band: Band) -> bool:
+        profit = self._model_profits[_situation(matched, band)]
+        return profit.weight >= _ENOUGH_TREES and profit.value < 0
+
+    def _account(self, alone: Tree, together: Tree, band: Band) -> None:
+        # A probe drafts deeper than an ordinary step would have.
+        levels = min(together.levels, 1 + max(together.worth_verifying(band).depths()))
+        profit = _profit(together, band) - _profit(alone, band) - levels * (band.step_price or 0)
+        memory = _RESTING_MEMORY if self._rests(alone, band) else _WORKING_MEMORY
+        situation = _situation(alone, band)
+        self._model_profits[situation] = self._model_profits[situation].joined(profit, 1, memory)
+
+
+def _situation(matched: Tree, band: Band) -> tuple[int, bool]:
+    return band.min_batch_size, max(matched.probabilities, default=0) > _STRONG_MATCH

@@ -1,0 +1,98 @@
+"""What the engine does with a tuner's prices and probes."""
+
+from dataclasses import replace
+
+import pytest
+
+from engines import job, prompt_of, run_one, start
+from servers import Server, wait_for
+from specdecode_control.policy import PROBE_STEPS, Band, Probes
+from specdecode_control.tuning.window import between
+from specdecode_runtime.engine.messages import Sampling
+from specdecode_runtime.speculative.tree import Tree
+from tiny_drafts import TARGET, VOCAB
+from tiny_models import write_model, write_noisy_copy
+
+PRICED = Band(steps=6, top_k=2, draft_tokens=8, node_prices=(0.1, 0.3, 0.5), step_price=0.08)
+PROBES = Probes(every=40, steps=3, top_k=2, draft_tokens=4)
+PAUSED = replace(PRICED, steps=0, draft_tokens=1, probes=PROBES)
+LONG = job(prompt_of(150, vocab=VOCAB), 300, sampling=Sampling(temperature=0.7))
+
+
+def levels_per_step(engine):
+    costs = [cost for cost in engine.stats().step_costs if not cost.prefill]
+    return sum(cost.draft_levels for cost in costs) / sum(cost.count for cost in costs)
+
+
+def test_each_node_must_meet_the_price_of_its_place():
+    tree = Tree([5, 6, 7, 8, 9], [0, 0, 1, 3, 4], [0.8, 0.15, 0.6, 0.55, 0.45])
+    assert tree.worth_verifying(PRICED).tokens == [5, 7, 8]
+    assert tree.worth_verifying(replace(PRICED, steps=1, node_prices=(0.1,))).tokens == [5, 6]
+    assert tree.worth_verifying(replace(PRICED, node_prices=(0.9,))).tokens == []
+
+
+def test_a_good_draft_goes_deep_and_a_useless_one_comes_to_rest(drafts):
+    good, useless = (start(TARGET, drafts[name], PRICED) for name in ("standalone", "eagle3"))
+    assert run_one(good, LONG).tokens == run_one(useless, LONG).tokens
+    assert levels_per_step(good) > 2
+    assert levels_per_step(useless) < 0.3
+
+
+def test_a_dearer_step_makes_drafting_stop_sooner(drafts):
+    engines = [start(TARGET, drafts["standalone"], replace(PRICED, step_price=p)) for p in (0, 0.3)]
+    for engine in engines:
+        run_one(engine, LONG)
+    assert levels_per_step(engines[0]) > levels_per_step(engines[1]) > 0
+
+
+def test_probes_judge_a_paused_draft_without_verifying_its_trees(drafts):
+    draft = drafts["standalone"]
+    engine = start(TARGET, draft, PAUSED)
+    result = run_one(engine, LONG)
+    window = between([(None, engine.stats())], draft.name)
+    probes = sum(cost.probes_begun for cost in window.costs)
+    assert 5 <= probes <= 7
+    assert result.drafted <= probes * (PROBES.draft_tokens - 1)
+    deepest = next(slot for slot in window.slots if (slot.depth, slot.rank) == (3, 0))
+    assert sum(deepest.nodes) >= probes * (PROBE_STEPS - 2)
+    assert sum(deepest.right) > sum(deepest.nodes) / 3
+
+
+def test_the_judge_counts_what_verification_accepts(drafts):
+    draft = drafts["standalone"]
+    engine = start(TARGET, draft, Band(steps=3, top_k=1, draft_tokens=4))
+    accepted = run_one(engine, LONG).accepted
+    assert sum(sum(slot.right) for slot in engine.stats().slots[draft.name]) == accepted
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"node_prices": (0.5, 0.2)}, "never fall"),
+        ({"node_prices": (float("nan"),)}, "from 0 to 1"),
+        ({"node_prices": None}, "no effect without nodePrices"),
+    ],
+)
+def test_prices_that_make_no_sense_are_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        replace(PRICED, **fields)
+
+
+def test_a_server_tunes_itself_until_a_policy_is_set_by_hand(tmp_path):
+    folder = write_model(tmp_path / "target")
+    draft = f"--speculative-draft-model-path={write_noisy_copy(folder, tmp_path / 'draft')}"
+    with Server(folder, "--tuning=auto", draft, "--speculative-num-steps=3") as server:
+        stats = server.stats()
+        assert [size for size, _ in stats.calibration[:4]] == [1, 2, 3, 4]
+        assert all(band.node_prices and band.steps <= 3 for band in stats.policy.bands)
+        assert any(
+            line["message"].startswith("tuned: from calibrated") for line in server.log_lines()
+        )
+        tuned = server.complete(max_tokens=200, ignore_eos=True).choices[0].token_ids
+        wait_for(
+            lambda: "\nspecdecode_estimated_speedup_ratio " in server.http.get("/metrics").text
+        )
+
+        server.draft_with("NONE", steps=0)
+        assert server.complete(max_tokens=200, ignore_eos=True).choices[0].token_ids == tuned
+        assert "no longer tunes itself" in server.log_text()
