@@ -5,6 +5,7 @@ import json
 import pytest
 
 from cluster import (
+    NEVER_SCHEDULED,
     OPERATOR_NAMESPACE,
     REPO,
     eventually,
@@ -14,8 +15,6 @@ from cluster import (
     run,
     signing_key,
 )
-
-NEVER_SCHEDULED = {"spec": {"nodeSelector": {"pool": "none"}}}
 
 
 @pytest.fixture

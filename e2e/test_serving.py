@@ -8,11 +8,13 @@ import pytest
 import yaml
 
 from cluster import (
+    MODEL_CACHE,
     REPO,
     SMALL_MODEL,
     Deployed,
     eventually,
     kubectl,
+    on_claim,
     operator_down,
     run,
     signing_key,
@@ -21,16 +23,11 @@ from specdecode_control import tokens
 from specdecode_control.policy import Band
 
 QUESTION = [{"role": "user", "content": "Explain why the sky is blue."}]
-MODEL_CACHE = REPO / "e2e/cache/models"
 
 
 def small_model_folder():
     (folder,) = MODEL_CACHE.glob("*SmolLM2-135M-Instruct/snapshots/*")
     return folder
-
-
-def on_claim(folder):
-    return f"pvc://model-cache/{folder.relative_to(MODEL_CACHE)}"
 
 
 def stream(deployed, api_key="unused", **options):

@@ -22,6 +22,18 @@ def eagle3(ngram=None, **draft):
     return speculation(algorithm="EAGLE3", draft=DRAFT | draft, ngram=ngram)
 
 
+def layout(**fields):
+    return {"parallelism": fields}
+
+
+def on_gpus(limit, **fields):
+    return layout(**fields) | {"device": "cuda", "resources": {"limits": {"nvidia.com/gpu": limit}}}
+
+
+def overlap(**fields):
+    return layout(expert=2) | {"overlap": fields}
+
+
 @pytest.mark.parametrize(
     ("spec", "complaint"),
     [
@@ -49,6 +61,18 @@ def eagle3(ngram=None, **draft):
         (speculation(ngram={"minMatchWindow": 13}), "ngram.minMatchWindow: .*must not exceed"),
         (speculation(ngram={"minBreadth": 11}), "ngram.minBreadth: .*must not exceed"),
         ({"tuning": {"mode": "Sometimes"}}, "spec.tuning.mode: Unsupported"),
+        (layout(tensor=2, expert=3, nodes=4), r"6 ranks \(tensor 2 x expert 3\) .* among 4 nodes"),
+        (layout(nodes=2), "spec.parallelism.nodes: .*1 ranks .* among 2 nodes"),
+        (layout(nodes=0), "spec.parallelism.nodes: Invalid"),
+        (layout(tensor=2, dispatcher="Torch"), "dispatcher: .*Torch has no effect while expert"),
+        (layout(expert=2, dispatcher="DeepEP"), "dispatcher: .*DeepEP needs the device cuda"),
+        (layout(networkPolicy=False), "spec.parallelism.networkPolicy: .*no effect"),
+        (on_gpus(2, expert=8, nodes=2), "limits: .*8 ranks .* nodes is 2 .* for a pod is 2"),
+        (on_gpus("1", tensor=2), "limits: .*2 ranks .* nodes is 1 .* for a pod is 1"),
+        ({"overlap": {"mode": "Always"}}, "spec.overlap.mode: .*parallelism.expert is 1"),
+        (overlap(minTokens=64), "spec.overlap.mode: .*no effect while mode is Never"),
+        (overlap(mode="Always", minTokens=1), "spec.overlap.minTokens: Invalid"),
+        (overlap(mode="Always", tokenDistributionThreshold=0.6), "Threshold: Invalid"),
         ({"maxSurge": "0%"}, "spec.maxUnavailable: .*must be above 0"),
         ({"maxSurge": -1}, "spec.maxSurge: Invalid"),
         ({"resources": {"limits": {"memory": "4GB"}}}, "spec.resources.limits.memory: Invalid"),
@@ -81,6 +105,8 @@ def test_only_the_source_is_required():
         eagle3(ngram={"enabled": False}, tokenMap="hf://org/name@v2/maps/frequent.pt"),
         speculation(steps=63, topK=32, draftTokens=64),
         speculation(draftTokens=1, ngram={"maxMatchWindow": 1, "capacity": 256}),
+        on_gpus("4", tensor=2, expert=4, nodes=2, dispatcher="Mooncake", networkPolicy=False),
+        overlap(mode="Always", minTokens=2, tokenDistributionThreshold=0),
         {"tuning": {"mode": "Fixed"}, "maxSurge": "25%", "resources": {"limits": {"cpu": "0.5"}}},
     ],
 )

@@ -21,7 +21,10 @@ Json = dict[str, Any]
 
 REPO = Path(__file__).parents[2]
 SMALL_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_CACHE = REPO / "e2e/cache/models"
+NEVER_SCHEDULED = {"spec": {"nodeSelector": {"pool": "none"}}}
 OPERATOR_NAMESPACE = "specdecode-system"
+CHILD_KINDS = "configmaps,deployments,networkpolicies,services,statefulsets"
 PATIENCE_SECONDS = 180
 
 
@@ -53,6 +56,10 @@ def eventually(check: Callable[[], _T | None]) -> _T:
         assert time.monotonic() < deadline, "the cluster never reached the awaited state"
         time.sleep(0.5)
     return result
+
+
+def on_claim(folder: Path) -> str:
+    return f"pvc://model-cache/{folder.relative_to(MODEL_CACHE)}"
 
 
 def manifest(name: str, **spec: Any) -> Json:
@@ -127,11 +134,17 @@ class Deployed:
             return False
 
     def children(self) -> list[Json]:
-        return get("deployments,services,configmaps", self.selector).get("items", [])
+        return get(CHILD_KINDS, self.selector).get("items", [])
 
     def pods(self) -> list[Json]:
         """Those that are not ending."""
         pods = get("pods", self.selector).get("items", [])
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def leaders(self) -> list[Json]:
+        """Those that an autoscaler measures."""
+        selector = get("sdd", self.name, "--subresource=scale")["status"]["selector"]
+        pods = get("pods", "--selector", selector).get("items", [])
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
 
     def processes(self) -> set[str]:
@@ -142,7 +155,7 @@ class Deployed:
         return OpenAI(base_url=f"http://{self.name}:8000/v1", api_key=api_key, max_retries=0)
 
     def admin_url(self) -> str:
-        (pod,) = self.pods()
+        (pod,) = self.leaders()
         return f"http://{pod['status']['podIP']}:8001"
 
     def stats(self) -> Stats:

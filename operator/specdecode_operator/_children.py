@@ -7,8 +7,19 @@ from typing import Self
 
 from specdecode_operator._api.resource import Resource
 from specdecode_operator._api.schema import Json, digest
-from specdecode_operator._kube import CONFIG_MAPS, DEPLOYMENTS, PODS, SERVICES, ApiError, Kind, Kube
+from specdecode_operator._kube import (
+    CONFIG_MAPS,
+    DEPLOYMENTS,
+    NETWORK_POLICIES,
+    PODS,
+    SERVICES,
+    STATEFUL_SETS,
+    ApiError,
+    Kind,
+    Kube,
+)
 from specdecode_operator._manifests.children import is_child
+from specdecode_operator._manifests.pod import template_revision
 from specdecode_operator._pods import Finding, Pod
 
 
@@ -25,22 +36,32 @@ class Children:
     config_map: Json | None
     service: Json | None
     deployment: Json | None
-    other_config_maps: list[str]
+    ranks_service: Json | None
+    network_policy: Json | None
+    stateful_sets: dict[str, Json]
+    other_config_maps: list[Json]
     pods: list[Pod]
 
     @classmethod
     async def read(cls, kube: Kube, resource: Resource) -> Self:
         """From the API server: a watch's copy may lag, or have missed a deletion."""
         namespace, name = resource.namespace, resource.config_map_name
-        service, deployment, labelled, pods = await asyncio.gather(
+        service, ranks_service, deployment, labelled, bodies = await asyncio.gather(
             kube.get(SERVICES, namespace, resource.name),
+            kube.get(SERVICES, namespace, resource.ranks_name),
             kube.get(DEPLOYMENTS, namespace, resource.name),
             kube.select(CONFIG_MAPS, namespace, resource.selector),
             kube.select(PODS, namespace, resource.selector),
         )
-        owned = {each["metadata"]["name"]: each for each in labelled if is_child(each, resource)}
+        pods = [Pod.parse(body) for body in bodies]
+        network_policy, stateful_sets = None, {}
+        if resource.spec.parallelism.nodes > 1 or ranks_service or any(pod.group for pod in pods):
+            network_policy = await kube.get(NETWORK_POLICIES, namespace, resource.ranks_name)
+            found = await kube.select(STATEFUL_SETS, namespace, resource.selector)
+            stateful_sets = _owned(found, resource)
+        owned = _owned(labelled, resource)
         config_map = owned.pop(name, None) or await kube.get(CONFIG_MAPS, namespace, name)
-        for child in (config_map, service, deployment):
+        for child in (config_map, service, deployment, ranks_service, network_policy):
             if child and not is_child(child, resource):
                 raise BlockedError(
                     "NameConflict",
@@ -51,9 +72,21 @@ class Children:
             config_map=config_map,
             service=service,
             deployment=deployment,
-            other_config_maps=list(owned),
-            pods=[Pod.parse(pod) for pod in pods],
+            ranks_service=ranks_service,
+            network_policy=network_policy,
+            stateful_sets=stateful_sets,
+            other_config_maps=list(owned.values()),
+            pods=pods,
         )
+
+    @property
+    def template_revisions(self) -> set[str]:
+        owners = filter(None, (self.deployment, *self.stateful_sets.values()))
+        return {template_revision(owner["spec"]["template"]) for owner in owners}
+
+
+def _owned(objects: list[Json], resource: Resource) -> dict[str, Json]:
+    return {each["metadata"]["name"]: each for each in objects if is_child(each, resource)}
 
 
 class Applier:
@@ -64,10 +97,11 @@ class Applier:
 
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
-        self._applied: dict[Kind, str] = {}
+        self._applied: dict[tuple[Kind, str], str] = {}
 
     async def apply(self, kind: Kind, manifest: Json, live: Json | None) -> Json:
-        if live and self._applied.get(kind) == _fingerprint(manifest, live):
+        key = kind, manifest["metadata"]["name"]
+        if live and self._applied.get(key) == _fingerprint(manifest, live):
             return live
         try:
             live = await self._kube.apply(kind, manifest)
@@ -79,8 +113,23 @@ class Applier:
                 f"The API server refused the {manifest['kind']}: {error}. Check spec.podTemplate, "
                 "spec.resources and the namespace's limits.",
             ) from error
-        self._applied[kind] = _fingerprint(manifest, live)
+        self._applied[key] = _fingerprint(manifest, live)
         return live
+
+    async def scale(self, kind: Kind, live: Json, replicas: int) -> None:
+        """Leaves the rest as it is, for a child whose manifest the spec no longer gives."""
+        scale = {
+            "apiVersion": "autoscaling/v1",
+            "kind": "Scale",
+            "metadata": {key: live["metadata"][key] for key in ("namespace", "name")},
+            "spec": {"replicas": replicas},
+        }
+        await self._kube.apply(kind, scale, "scale")
+
+    async def delete(self, kind: Kind, live: Json) -> None:
+        namespace, name = live["metadata"]["namespace"], live["metadata"]["name"]
+        await self._kube.delete(kind, namespace, name)
+        self._applied.pop((kind, name), None)
 
 
 def _is_refusal(error: ApiError) -> bool:

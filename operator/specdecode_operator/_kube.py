@@ -27,8 +27,11 @@ class Kind(NamedTuple):
 RESOURCES = Kind(names.API_VERSION, names.PLURAL)
 CONFIG_MAPS = Kind("v1", "configmaps")
 DEPLOYMENTS = Kind("apps/v1", "deployments")
+EVENTS = Kind("v1", "events")
+NETWORK_POLICIES = Kind("networking.k8s.io/v1", "networkpolicies")
 PODS = Kind("v1", "pods")
 SERVICES = Kind("v1", "services")
+STATEFUL_SETS = Kind("apps/v1", "statefulsets")
 
 
 class ApiError(Exception):
@@ -54,8 +57,11 @@ class Kube:
     async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
         return await self._unless_missing("GET", kind.path(namespace, name))
 
-    async def select(self, kind: Kind, namespace: str, selector: str) -> list[Json]:
-        found = await self._call("GET", kind.path(namespace), {"labelSelector": selector})
+    async def select(
+        self, kind: Kind, namespace: str, labels: str = "", *, fields: str = ""
+    ) -> list[Json]:
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        found = await self._call("GET", kind.path(namespace), query)
         return list(found["items"])
 
     async def delete(self, kind: Kind, namespace: str, name: str) -> None:

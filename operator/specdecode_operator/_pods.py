@@ -1,5 +1,6 @@
 """What the operator needs to know about a pod, and why one does not serve."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -8,6 +9,7 @@ from specdecode_operator._api import names, sources
 from specdecode_operator._api.schema import Json
 
 _PULL_FAILURES = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
+_ALSO_FROM_A_LOST_RANK = ("PodCrashing", Reason.MODEL_UNREADABLE)
 _REMEDIES = {
     Reason.MODEL_NOT_FOUND: "Check spec.model.source, and spec.model.tokenSecretRef if private.",
     Reason.MODEL_UNSUPPORTED: "Choose another spec.model.source.",
@@ -29,17 +31,26 @@ class Pod:
     ip: str | None = None
     target_revision: str | None
     template_revision: str | None
+    group: str | None = None
+    """None for a replica of one pod."""
+    leads: bool = True
     ready: bool = False
+    unready_since: str | None = None
     ending: bool = False
     claims: frozenset[str] = frozenset()
     """Those mounted for `pvc://` sources. Empty until it is scheduled, which proves they exist."""
     last_exit_time: str | None = None
     problem: Finding | None = None
 
+    @property
+    def serves(self) -> bool:
+        """Only a replica's leader has the API and the admin port."""
+        return self.ready and self.leads
+
     @classmethod
     def parse(cls, body: Json) -> Self:
         metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
-        annotations = metadata.get("annotations", {})
+        labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
         conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
         ending = "deletionTimestamp" in metadata or status.get("phase") in ("Failed", "Succeeded")
         ready = not ending and conditions.get("Ready", {}).get("status") == "True"
@@ -55,12 +66,30 @@ class Pod:
             ip=status.get("podIP"),
             target_revision=annotations.get(names.TARGET_ANNOTATION),
             template_revision=annotations.get(names.TEMPLATE_ANNOTATION),
+            group=labels.get(names.GROUP_LABEL),
+            leads=labels.get(names.INDEX_LABEL, names.LEADER_INDEX) == names.LEADER_INDEX,
             ready=ready,
+            unready_since=None if ready else conditions.get("Ready", {}).get("lastTransitionTime"),
             ending=ending,
             claims=sources.claims_of(*paths) if spec.get("nodeName") else frozenset(),
             last_exit_time=_last_exit(runtime).get("finishedAt"),
             problem=None if ready or ending else _problem(conditions, containers),
         )
+
+
+def root_problem(pods: Iterable[Pod]) -> Finding | None:
+    """One pod's failure ends its whole group, so the others' exits must not hide the cause."""
+    problems = [(pod.problem, pod) for pod in sorted(pods, key=lambda p: p.name) if pod.problem]
+    if not problems:
+        return None
+    root, culprit = min(problems, key=lambda p: (p[0].reason in _ALSO_FROM_A_LOST_RANK, p[0]))
+    if not culprit.group:
+        return root
+    first_pods: dict[str, str] = {}
+    for problem, pod in problems:
+        if pod.group == culprit.group and problem.reason == root.reason:
+            first_pods.setdefault(problem.message, pod.name)
+    return Finding(root.reason, " ".join(f"{name}: {text}" for text, name in first_pods.items()))
 
 
 def _problem(conditions: Json, containers: list[Json]) -> Finding | None:

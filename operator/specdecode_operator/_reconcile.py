@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from specdecode_operator import _admin, _rollout, _status
+from specdecode_operator import _admin, _rollout, _status, _workload
 from specdecode_operator._acceptance import AcceptanceMeter
 from specdecode_operator._api import names, sources
 from specdecode_operator._api.resource import Drafting, Resource
 from specdecode_operator._api.schema import Json
 from specdecode_operator._api.status import Status
 from specdecode_operator._children import Applier, BlockedError, Children
-from specdecode_operator._kube import CONFIG_MAPS, DEPLOYMENTS, RESOURCES, SERVICES, Kube
+from specdecode_operator._kube import CONFIG_MAPS, RESOURCES, SERVICES, Kube
 from specdecode_operator._manifests import children as manifests
 from specdecode_operator._manifests.pod import steady_pod_template, template_revision
 from specdecode_operator._queue import Key
@@ -81,7 +81,7 @@ class Reconciler:
         live = await Children.read(self._kube, resource)
         pods = {pod.name: pod for pod in live.pods}
         reports, scrape_errors = await _admin.gather(
-            {name: self._admin.stats(p, resource.audience) for name, p in pods.items() if p.ready}
+            {name: self._admin.stats(p, resource.audience) for name, p in pods.items() if p.serves}
         )
 
         stored = manifests.stored_drafting(live.config_map)
@@ -93,10 +93,10 @@ class Reconciler:
             reports=reports,
         )
         rollout = _rollout.plan(resource, stored, fleet, now)
-        deployment = await self._apply(resource, rollout.stable, template, live, memory.applier)
+        workload = await self._apply(resource, rollout.stable, template, live, memory.applier, now)
 
         seen = _status.Observation(
-            deployment=deployment,
+            workload=workload,
             fleet=fleet,
             rollout=rollout,
             acceptance=memory.meter.update(target, rollout.stable, fleet),
@@ -112,8 +112,8 @@ class Reconciler:
         )
         memory.note_admin_errors(scrape_errors | push_errors)
 
-        if not any(pod.ready for pod in live.pods):
-            return _RESYNC_SECONDS
+        if not any(pod.serves for pod in live.pods):
+            return _BLOCKED_SECONDS if workload.lacks_pods else _RESYNC_SECONDS
         if rollout.pushes and not memory.lasting_admin_errors():
             return _SETTLING_SECONDS
         return self._settings.scrape_interval
@@ -127,24 +127,29 @@ class Reconciler:
                 *(path for each in drafts for path in (each.source, each.token_map))
             ),
             mounted={pod.claims for pod in live.pods},
-            applied=live.deployment["spec"]["template"] if live.deployment else None,
+            applied=live.template_revisions,
         )
 
     async def _apply(
-        self, resource: Resource, stable: Drafting, template: Json, live: Children, applier: Applier
-    ) -> Json:
+        self,
+        resource: Resource,
+        stable: Drafting,
+        template: Json,
+        live: Children,
+        applier: Applier,
+        now: str,
+    ) -> _workload.Workload:
         config_map = manifests.config_map(resource, stable, self._settings.signing_key.public_pem)
         await applier.apply(CONFIG_MAPS, config_map, live.config_map)
         await applier.apply(SERVICES, manifests.service(resource), live.service)
-        wanted = manifests.deployment(resource, template)
-        deployment = await applier.apply(DEPLOYMENTS, wanted, live.deployment)
+        workload = await _workload.converge(self._kube, applier, resource, template, live, now)
 
-        # An old ReplicaSet replaces its pods until the update ends, and they need their ConfigMap.
+        # Old replicas replace their pods until the update ends, and those need their ConfigMap.
         old_pods = any(pod.target_revision != resource.target_revision for pod in live.pods)
-        if not old_pods and _is_rolled_out(deployment):
-            for name in live.other_config_maps:
-                await self._kube.delete(CONFIG_MAPS, resource.namespace, name)
-        return deployment
+        if not old_pods and workload.is_rolled_out:
+            for unused in live.other_config_maps:
+                await applier.delete(CONFIG_MAPS, unused)
+        return workload
 
     async def _write_status(self, body: Json, status: Status) -> None:
         earlier = Status.model_validate(body.get("status", {}))
@@ -166,9 +171,3 @@ def _parse(body: Json) -> Resource:
     except ValueError as error:
         message = f"This operator cannot run the spec; is it older than the CRD? {error}"
         raise BlockedError("InvalidSpec", message) from error
-
-
-def _is_rolled_out(deployment: Json) -> bool:
-    counts = deployment.get("status", {})
-    is_current = counts.get("observedGeneration") == deployment["metadata"]["generation"]
-    return bool(is_current and counts.get("updatedReplicas") == counts.get("replicas"))

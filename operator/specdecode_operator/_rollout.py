@@ -1,7 +1,7 @@
 """Decides how a change of draft or policy reaches running pods. Pure."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specdecode_control.drafts import Drafts
 from specdecode_control.policy import Policy
@@ -18,7 +18,7 @@ class Fleet:
     """Those of the spec's target revision that are not ending."""
     template_revision: str
     reports: Mapping[str, Stats]
-    """By pod name. A pod that is not ready or did not answer has none."""
+    """By pod name. A pod that does not serve or did not answer has none."""
 
     @property
     def current(self) -> list[Pod]:
@@ -31,10 +31,10 @@ class Fleet:
 
     @property
     def cannot_start(self) -> bool:
-        return not any(pod.ready for pod in self.pods) and any(pod.problem for pod in self.pods)
+        return not any(pod.serves for pod in self.pods) and any(pod.problem for pod in self.pods)
 
     def all_run(self, drafts: Drafts) -> bool:
-        reports = [self.reports.get(pod.name) for pod in self.current if pod.ready]
+        reports = [self.reports.get(pod.name) for pod in self.current if pod.serves]
         return bool(reports) and all(stats and stats.drafts.active == drafts for stats in reports)
 
 
@@ -56,6 +56,8 @@ def plan(resource: Resource, stored: Drafting | None, fleet: Fleet, now: str) ->
     if not earlier or earlier.revision != resource.spec_revision:
         earlier = RolloutStatus()
     stable = stored or _running(fleet) or wanted
+    # Overlap suits any draft, so an edit to it does not share a candidate's fate.
+    stable = replace(stable, policy=replace(stable.policy, overlap=wanted.policy.overlap))
 
     loaded = fleet.all_run(wanted.drafts)
     failure = _failure(wanted.drafts, earlier.start_time, fleet)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from specdecode_control import wire
 from specdecode_control.stats import Acceptance
 from specdecode_operator._api.resource import Resource
-from specdecode_operator._api.schema import Json
+from specdecode_operator._api.spec import Spec
 from specdecode_operator._api.status import Condition, SpeculationStatus, Status, TuningStatus
 from specdecode_operator._manifests.children import service_url
-from specdecode_operator._pods import Finding
+from specdecode_operator._pods import Finding, root_problem
 from specdecode_operator._rollout import Fleet, Rollout
+from specdecode_operator._workload import Workload
 
 _MAX_MESSAGE_LENGTH = 2000
 _HEALTHY = Finding("AsExpected", "No problem is known.")
@@ -20,7 +21,7 @@ _DONE = Finding("Reconciled", "The spec is in force.")
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    deployment: Json
+    workload: Workload
     fleet: Fleet
     rollout: Rollout
     acceptance: Acceptance
@@ -29,15 +30,14 @@ class Observation:
 
 
 def report(resource: Resource, seen: Observation, now: str) -> Status:
-    counts = seen.deployment.get("status", {})
     tuning = TuningStatus(policy=json.loads(wire.encode(seen.rollout.stable.policy)))
     backends = {stats.kernel_backend for stats in seen.fleet.reports.values()}
     return Status(
         observed_generation=resource.generation,
         # An autoscaler that counted an update's surge would take it for a scale-up.
-        replicas=min(counts.get("replicas", 0), resource.spec.replicas),
-        ready_replicas=counts.get("readyReplicas", 0),
-        selector=resource.selector,
+        replicas=min(seen.workload.total, resource.spec.replicas),
+        ready_replicas=seen.workload.ready,
+        selector=",".join(f"{key}={value}" for key, value in resource.leader_labels.items()),
         url=service_url(resource),
         kernels=", ".join(sorted(backends)) or resource.status.kernels,
         conditions=_stamp(_judge(resource, seen), resource.status, resource.generation, now),
@@ -59,11 +59,10 @@ def report_blocked(earlier: Status, generation: int, problem: Finding, now: str)
 
 
 def _judge(resource: Resource, seen: Observation) -> dict[str, tuple[bool, Finding]]:
-    wanted = resource.spec.replicas
-    blocker = _pod_problem(seen)
-    pending = _pending(wanted, seen)
+    blocker = root_problem(seen.fleet.current) or seen.workload.problem
+    pending = _pending(resource.spec, seen)
     degraded = blocker or _draft_problem(seen.rollout) or _admin_problem(seen.admin_errors)
-    if wanted == 0:
+    if resource.spec.replicas == 0:
         ready = False, Finding("ScaledToZero", "spec.replicas is 0.")
     elif waiting := blocker or pending:
         ready = False, waiting
@@ -76,37 +75,22 @@ def _judge(resource: Resource, seen: Observation) -> dict[str, tuple[bool, Findi
     }
 
 
-def _pending(wanted: int, seen: Observation) -> Finding | None:
-    counts = seen.deployment.get("status", {})
-    updated, total = counts.get("updatedReplicas", 0), counts.get("replicas", 0)
+def _pending(spec: Spec, seen: Observation) -> Finding | None:
+    workload, wanted = seen.workload, spec.replicas
+    units = "pods" if spec.parallelism.nodes == 1 else f"groups of {spec.parallelism.nodes} pods"
     # The Deployment's counts lag behind its pods, and behind a template that was just applied.
-    ready = min(counts.get("readyReplicas", 0), sum(pod.ready for pod in seen.fleet.current))
-    progress = f"{ready} of {wanted} pods are up to date and ready."
-    if updated < total:
+    ready = min(workload.ready, sum(pod.serves for pod in seen.fleet.current))
+    progress = f"{ready} of {wanted} {units} are up to date and ready."
+    if workload.updated < workload.total:
         return Finding("UpdatingPods", progress)
-    if total > wanted:
-        return Finding("ScalingDown", f"{total} pods run, and {wanted} are wanted.")
+    if workload.total > wanted:
+        return Finding("ScalingDown", f"{workload.total} {units} run, and {wanted} are wanted.")
     if ready < wanted:
         return Finding("StartingPods", progress)
-    if counts.get("observedGeneration", 0) < seen.deployment["metadata"]["generation"]:
+    if not workload.is_observed:
         return Finding("UpdatingPods", progress)
     if wanted and not seen.rollout.settled:
         return Finding("UpdatingSpeculation", "Running pods are taking a new draft or policy.")
-    return None
-
-
-def _pod_problem(seen: Observation) -> Finding | None:
-    if problems := [pod.problem for pod in seen.fleet.current if pod.problem]:
-        return min(problems)
-    counts = seen.deployment.get("status", {})
-    if counts.get("observedGeneration") != seen.deployment["metadata"]["generation"]:
-        return None
-    for condition in counts.get("conditions", []):
-        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-            why = condition["message"]
-            return Finding("PodsRefused", f"{why}. Change the spec, or the namespace's limits.")
-        if condition.get("reason") == "ProgressDeadlineExceeded":
-            return Finding("Stalled", "Pods did not become ready in time. See their events.")
     return None
 
 

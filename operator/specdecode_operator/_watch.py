@@ -13,7 +13,14 @@ from specdecode_operator._settings import Settings
 
 _WORKERS = 16
 _STALL_SECONDS = 180
-_CHILD_KINDS = (_kube.CONFIG_MAPS, _kube.DEPLOYMENTS, _kube.PODS, _kube.SERVICES)
+_CHILD_KINDS = (
+    _kube.CONFIG_MAPS,
+    _kube.DEPLOYMENTS,
+    _kube.NETWORK_POLICIES,
+    _kube.PODS,
+    _kube.SERVICES,
+    _kube.STATEFUL_SETS,
+)
 
 
 async def run(settings: Settings) -> None:

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from operator_objects import resource, standalone
-from specdecode_control.policy import Band
+from specdecode_control.policy import Band, Overlap
 from specdecode_operator._api import names, sources
-from specdecode_operator._manifests import children
-from specdecode_operator._manifests.pod import pod_template, steady_pod_template
+from specdecode_operator._manifests import children, groups
+from specdecode_operator._manifests.pod import pod_template, steady_pod_template, template_revision
 from specdecode_operator._settings import PodDefaults
 
 DEFAULTS = PodDefaults(images={"cpu": "runtime-cpu", "cuda": "runtime-cuda"})
@@ -77,6 +79,47 @@ def test_cuda_asks_for_one_gpu(spec, limits):
     assert container(**spec)["image"] == f"runtime-{spec['device']}"
 
 
+@pytest.mark.parametrize(
+    ("layout", "gpus"),
+    [({"tensor": 2}, 2), ({"tensor": 2, "expert": 4}, 8), ({"expert": 16, "nodes": 4}, 4)],
+)
+def test_a_pod_asks_for_a_gpu_for_each_of_its_ranks(layout, gpus):
+    resources = container(device="cuda", parallelism=layout)["resources"]
+    assert resources == {"limits": {"nvidia.com/gpu": gpus}}
+
+
+def test_the_layout_becomes_flags():
+    layout = {"tensor": 2, "expert": 4, "nodes": 2, "dispatcher": "DeepEP"}
+    flags = {"--tp-size=2", "--ep-size=4", "--nnodes=2", "--moe-a2a-backend=deepep"}
+    assert flags <= set(container(device="cuda", parallelism=layout)["args"])
+
+
+def test_overlap_is_in_the_policy_and_not_in_the_pod_template():
+    spec = {"parallelism": {"expert": 2}, "overlap": {"mode": "Always", "minTokens": 16}}
+    assert resource(**spec).drafting.policy.overlap == Overlap(min_tokens=16)
+    assert resource(parallelism={"expert": 2}).drafting.policy.overlap is None
+    assert template(**spec) == template(parallelism={"expert": 2})
+
+
+def test_each_layout_has_its_own_config_map():
+    """Or a pod with one rank could restart into a policy with overlap, which it refuses."""
+    assert resource(parallelism={"expert": 2}).config_map_name != resource().config_map_name
+
+
+def test_the_longest_name_leaves_room_for_the_groups():
+    longest = replace(resource(), name="x" * 63)
+    assert len(longest.group_name("revision", 2**31)) <= 52
+    assert len(longest.ranks_name) <= 63
+
+
+def test_other_pods_may_reach_only_a_groups_api_and_admin_ports():
+    policy = groups.network_policy(resource(parallelism={"expert": 2, "nodes": 2}))["spec"]
+    from_members, from_anywhere = policy["ingress"]
+    assert policy["podSelector"]["matchLabels"] == {names.OWNER_LABEL: "chat"}
+    assert from_members == {"from": [{"podSelector": policy["podSelector"]}]}
+    assert [each["port"] for each in from_anywhere["ports"]] == [8000, 8001]
+
+
 def test_secrets_are_passed_by_reference():
     token, key = {"name": "s", "key": "token"}, {"name": "s", "key": "api"}
     model = {"source": "hf://org/target", "tokenSecretRef": token}
@@ -109,7 +152,7 @@ def test_status_shows_a_source_as_it_was_written(source):
 
 def test_a_former_drafts_claim_stays_mounted_until_the_pods_are_replaced_anyway():
     applied = template(claims={"drafts"})
-    state = {"needed": set(), "mounted": [{"drafts"}], "applied": applied}
+    state = {"needed": set(), "mounted": [{"drafts"}], "applied": {template_revision(applied)}}
     assert steady_pod_template(resource(), DEFAULTS, **state) == applied
     assert steady_pod_template(resource(image="new"), DEFAULTS, **state) == template(image="new")
 

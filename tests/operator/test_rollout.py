@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 from operator_objects import LATER, NOW, fleet, pod, resource, standalone, stats
+from specdecode_control.policy import Overlap
 from specdecode_operator._pods import Finding
 from specdecode_operator._rollout import plan
 
@@ -42,6 +43,18 @@ def test_a_new_draft_is_stored_only_once_every_pod_runs_it():
 
 def test_a_pod_that_does_not_answer_is_not_taken_to_run_the_new_draft():
     assert plan(EDITED, OLD, fleet([pod("a"), pod("b")], a=stats(NEW)), NOW).stable == OLD
+
+
+def test_a_follower_is_not_waited_for():
+    pods = [pod("a"), pod("follower", leads=False)]
+    assert plan(EDITED, OLD, fleet(pods, a=stats(NEW)), NOW).stable == NEW
+
+
+def test_an_edit_to_overlap_takes_effect_beside_a_failed_draft():
+    edited = resource(speculation=NEW_SPEC, parallelism={"expert": 2}, overlap={"mode": "Always"})
+    rollout = plan(edited, OLD, fleet(a=FAILED, b=stats(OLD)), NOW)
+    policy = replace(OLD.policy, overlap=Overlap())
+    assert (rollout.stable, rollout.pushes["b"]) == (replace(OLD, policy=policy), policy)
 
 
 def test_a_loading_pod_is_not_asked_again():

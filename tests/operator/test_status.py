@@ -7,6 +7,7 @@ from specdecode_control.stats import Acceptance
 from specdecode_operator._pods import Finding
 from specdecode_operator._rollout import plan
 from specdecode_operator._status import Observation, report
+from specdecode_operator._workload import Workload
 
 RUNNING = resource().drafting
 SERVING = fleet(a=stats(RUNNING))
@@ -14,9 +15,8 @@ MEASURED = Acceptance(drafts=100, draft_tokens=200, accepted_tokens=150)
 
 
 def status_of(subject, pods=SERVING, *, acceptance=None, admin_errors=None, now=NOW, **counts):
-    one_ready = {"observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1}
     seen = Observation(
-        deployment={"metadata": {"generation": 2}, "status": one_ready | counts},
+        workload=Workload(**{"total": 1, "updated": 1, "ready": 1} | counts),
         fleet=pods,
         rollout=plan(subject, RUNNING, pods, now),
         acceptance=acceptance or Acceptance(),
@@ -53,7 +53,7 @@ def test_acceptance_of_other_settings_is_dropped(edit):
 
 @pytest.mark.parametrize(
     "counts",
-    [{"replicas": 2, "readyReplicas": 2}, {"observedGeneration": 1}],
+    [{"total": 2, "ready": 2}, {"is_observed": False}],
     ids=["an old pod is still ready", "the Deployment has not seen the edit"],
 )
 def test_an_unfinished_update_is_not_reported_as_done(counts):
@@ -61,11 +61,11 @@ def test_an_unfinished_update_is_not_reported_as_done(counts):
 
 
 def test_surge_pods_are_not_shown_to_an_autoscaler():
-    assert status_of(resource(), replicas=2).replicas == 1
+    assert status_of(resource(), total=2).replicas == 1
 
 
 def test_zero_replicas_are_not_ready():
-    status = status_of(resource(replicas=0), fleet(), replicas=0, updatedReplicas=0)
+    status = status_of(resource(replicas=0), fleet(), total=0, updated=0)
     assert holding(status) == {}
 
 
@@ -85,12 +85,30 @@ def test_a_failed_draft_degrades_a_resource_that_still_serves():
 
 def test_a_pods_problem_is_the_resources():
     pods = fleet([pod(ready=False, problem=Finding("OutOfMemory", "Raise the limit."))])
-    assert holding(status_of(resource(), pods, readyReplicas=0)) == {"Degraded": "OutOfMemory"}
+    assert holding(status_of(resource(), pods, ready=0)) == {"Degraded": "OutOfMemory"}
+
+
+@pytest.mark.parametrize("leaders_reason", ["PodCrashing", "ModelUnreadable"])
+@pytest.mark.parametrize("reason", ["OutOfMemory", "Unschedulable", "ModelNotFound"])
+def test_a_followers_problem_is_not_hidden_by_the_leaders_exit(leaders_reason, reason):
+    leader = pod("g-0", group="g", ready=False, problem=Finding(leaders_reason, "Lost a rank."))
+    follower = pod("g-1", group="g", leads=False, ready=False, problem=Finding(reason, "Mend it."))
+    ready, *_ = status_of(resource(), fleet([leader, follower]), ready=0).conditions
+    assert (ready.status, ready.reason, ready.message) == ("False", reason, "g-1: Mend it.")
+
+
+def test_each_different_exit_in_a_group_is_shown_once():
+    pods = [
+        pod(f"g-{index}", group="g", ready=False, problem=Finding("PodCrashing", message))
+        for index, message in enumerate(["Exited.", "Exited.", "Killed."])
+    ]
+    ready, *_ = status_of(resource(), fleet(pods), ready=0).conditions
+    assert ready.message == "g-0: Exited. g-2: Killed."
 
 
 def test_the_problem_of_a_pod_that_is_being_replaced_is_not_reported():
     old = pod("old", ready=False, template_revision="old", problem=Finding("OutOfMemory", ""))
-    status = status_of(resource(), fleet([old, pod(ready=False)]), replicas=2, readyReplicas=0)
+    status = status_of(resource(), fleet([old, pod(ready=False)]), total=2, ready=0)
     assert holding(status) == {"Progressing": "UpdatingPods"}
 
 

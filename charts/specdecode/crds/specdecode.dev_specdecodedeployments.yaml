@@ -31,7 +31,7 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
       priority: 0
-    - name: Pods
+    - name: Replicas
       type: integer
       jsonPath: .status.readyReplicas
       priority: 0
@@ -81,16 +81,29 @@ spec:
               message: maxUnavailable must be above 0 when maxSurge is 0
               rule: '(type(self.maxSurge) == int ? self.maxSurge != 0 : self.maxSurge != ''0%'') || (type(self.maxUnavailable)
                 == int ? self.maxUnavailable != 0 : self.maxUnavailable != ''0%'')'
+            - fieldPath: .overlap.mode
+              message: overlap needs experts on several ranks, and parallelism.expert is 1
+              rule: self.overlap.mode != 'Always' || self.parallelism.expert > 1
+            - fieldPath: .parallelism.dispatcher
+              messageExpression: '''the dispatcher %s needs the device cuda''.format([self.parallelism.dispatcher])'
+              rule: self.device == 'cuda' || self.parallelism.dispatcher in ['Auto', 'Torch']
+            - fieldPath: .resources.limits
+              messageExpression: '''%d ranks need a GPU each, but nodes is %d and the limit of nvidia.com/gpu
+                for a pod is %d''.format([self.parallelism.tensor * self.parallelism.expert, self.parallelism.nodes,
+                int(self.resources.limits[''nvidia.com/gpu''])])'
+              rule: self.device != 'cuda' || !has(self.resources) || !has(self.resources.limits) || !('nvidia.com/gpu'
+                in self.resources.limits) || int(self.resources.limits['nvidia.com/gpu']) * self.parallelism.nodes
+                >= self.parallelism.tensor * self.parallelism.expert
             properties:
               replicas:
-                description: How many pods serve. Leave it out of the manifest when an autoscaler sets
-                  it.
+                description: How many copies of the model serve, each in parallelism.nodes pods. Leave
+                  it out of the manifest when an autoscaler sets it.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
                 default: 1
               device:
-                description: cuda requests one nvidia.com/gpu for each pod.
+                description: cuda requests one nvidia.com/gpu for each rank.
                 enum:
                 - cuda
                 - cpu
@@ -325,6 +338,96 @@ spec:
                     type: string
                     enum:
                     - Fixed
+              parallelism:
+                description: How a replica is spread over GPUs and pods. Changing it is a rolling update.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .nodes
+                  messageExpression: '''%d ranks (tensor %d x expert %d) cannot be shared evenly among
+                    %d nodes''.format([self.tensor * self.expert, self.tensor, self.expert, self.nodes])'
+                  rule: self.nodes < 1 || self.tensor * self.expert % self.nodes == 0
+                - fieldPath: .dispatcher
+                  messageExpression: '''the dispatcher %s has no effect while expert is 1''.format([self.dispatcher])'
+                  rule: self.dispatcher == 'Auto' || self.expert > 1
+                - fieldPath: .networkPolicy
+                  message: networkPolicy has no effect while nodes is 1
+                  rule: self.networkPolicy || self.nodes > 1
+                default:
+                  tensor: 1
+                  expert: 1
+                  nodes: 1
+                  dispatcher: Auto
+                  networkPolicy: true
+                properties:
+                  tensor:
+                    description: Ranks that split each matrix. A replica has tensor x expert ranks.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  expert:
+                    description: Sets of ranks that each hold some of the experts and some of the requests.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  nodes:
+                    description: Pods that share a replica's ranks evenly. They start, fail and update
+                      together.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  dispatcher:
+                    description: How tokens travel to their experts.
+                    enum:
+                    - Auto
+                    - Torch
+                    - DeepEP
+                    - Mooncake
+                    type: string
+                    default: Auto
+                  networkPolicy:
+                    description: 'With several nodes: whether a NetworkPolicy closes the ranks'' ports,
+                      which have no authentication, to other pods. It opens ports 8000 and 8001 to all,
+                      so turn it off where your own policies limit those.'
+                    type: boolean
+                    default: true
+              overlap:
+                description: Runs a step as two halves, so that one computes while the other's tokens
+                  travel to their experts. It never changes the output, and edits restart no pod.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .mode
+                  message: minTokens and tokenDistributionThreshold have no effect while mode is Never
+                  rule: self.mode != 'Never' || (self.minTokens == 128 && self.tokenDistributionThreshold
+                    == 0.48)
+                default:
+                  mode: Never
+                  minTokens: 128
+                  tokenDistributionThreshold: 0.48
+                properties:
+                  mode:
+                    description: Always splits every step that is large enough. It needs parallelism.expert
+                      above 1.
+                    enum:
+                    - Always
+                    - Never
+                    type: string
+                    default: Never
+                  minTokens:
+                    description: A rank with fewer tokens in a step does not split them.
+                    maximum: 1048576
+                    minimum: 2
+                    type: integer
+                    default: 128
+                  tokenDistributionThreshold:
+                    description: A half with a smaller share of the tokens makes the split fall inside
+                      a prompt.
+                    maximum: 0.5
+                    minimum: 0
+                    type: number
+                    default: 0.48
               image:
                 description: The runtime's image. By default, the one that the chart names for the device.
                 maxLength: 512
@@ -333,7 +436,7 @@ spec:
                 - message: image must be an image's name
                   rule: self.matches(r'^(\S+)$')
               resources:
-                description: Of the runtime's container.
+                description: Of the runtime's container, in each pod.
                 type: object
                 properties:
                   requests:
@@ -388,14 +491,14 @@ spec:
                     - message: 'must be an object''s name: lower-case letters, digits, ''-'' and ''.'''
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
               maxSurge:
-                description: Extra pods during an update, as a count or a percentage. Use 0 when no GPU
-                  is spare.
+                description: Extra replicas during an update, as a count or a percentage. Use 0 when no
+                  GPU is spare.
                 minimum: 0
                 pattern: ^(100|[1-9]?[0-9])%$
                 x-kubernetes-int-or-string: true
                 default: 1
               maxUnavailable:
-                description: Pods that may be missing during an update, as a count or a percentage.
+                description: Replicas that may be missing during an update, as a count or a percentage.
                 minimum: 0
                 pattern: ^(100|[1-9]?[0-9])%$
                 x-kubernetes-int-or-string: true
@@ -431,13 +534,13 @@ spec:
                 description: The generation that this status describes.
                 type: integer
               replicas:
-                description: Pods that exist, without an update's surge.
+                description: Replicas that exist, without an update's surge.
                 type: integer
               readyReplicas:
-                description: Pods that serve.
+                description: Replicas whose pods are all ready.
                 type: integer
               selector:
-                description: The pods' label selector.
+                description: 'Selects one pod of each replica: the one that takes its requests.'
                 type: string
               url:
                 description: The Service's address inside the cluster.
@@ -504,7 +607,8 @@ spec:
                 type: object
                 properties:
                   policy:
-                    description: The draft tree's bounds, for each band of batch sizes.
+                    description: The draft tree's bounds, for each band of batch sizes, and the overlap
+                      thresholds.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
               rollout:

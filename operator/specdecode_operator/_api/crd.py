@@ -73,7 +73,7 @@ def _columns() -> list[Json]:
     columns = [
         ("Ready", "string", f"{ready}.status", False),
         ("Status", "string", f"{ready}.reason", False),
-        ("Pods", "integer", ".status.readyReplicas", False),
+        ("Replicas", "integer", ".status.readyReplicas", False),
         ("Algorithm", "string", ".status.speculation.algorithm", False),
         ("Accept-Length", "number", ".status.speculation.acceptLength", False),
         ("Accept-Rate", "number", ".status.speculation.acceptanceRate", True),

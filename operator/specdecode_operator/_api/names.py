@@ -8,6 +8,12 @@ PLURAL = "specdecodedeployments"
 
 OWNER_LABEL = f"{GROUP}/deployment"
 """On every child and pod: the resource's name."""
+GROUP_LABEL = f"{GROUP}/group"
+"""On the pods of a replica that has several: their StatefulSet's name."""
+INDEX_LABEL = "apps.kubernetes.io/pod-index"
+"""On every pod: its place in its replica. A StatefulSet sets it, even while the operator is down.
+Single pods get it too, so that one selector finds the leaders of both kinds."""
+LEADER_INDEX = "0"
 TARGET_ANNOTATION = f"{GROUP}/target-revision"
 """On a pod: which target model it runs, and so which ConfigMap it mounts."""
 TEMPLATE_ANNOTATION = f"{GROUP}/template-revision"
@@ -16,3 +22,5 @@ TEMPLATE_ANNOTATION = f"{GROUP}/template-revision"
 CONTAINER = "runtime"
 PUBLIC_PORT = 8000
 ADMIN_PORT = 8001
+RENDEZVOUS_PORT = 8002
+GPU = "nvidia.com/gpu"

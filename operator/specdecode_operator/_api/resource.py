@@ -1,14 +1,17 @@
 """A SpecDecodeDeployment as the operator reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from specdecode_control.drafts import Drafts
 from specdecode_control.policy import Policy, fixed_policy
-from specdecode_operator._api.names import OWNER_LABEL
+from specdecode_operator._api.names import INDEX_LABEL, LEADER_INDEX, OWNER_LABEL
 from specdecode_operator._api.schema import Json, digest
 from specdecode_operator._api.spec import Spec
 from specdecode_operator._api.status import Status
+
+_NAME_STEM_LENGTH = 30
+"""Leaves room for a digest and an index: a StatefulSet with a name above 52 makes no pods."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Resource:
             top_k=speculation.top_k,
             draft_tokens=speculation.draft_tokens,
         )
+        policy = replace(policy, overlap=spec.overlap.to_policy())
         metadata = body["metadata"]
         return cls(
             namespace=metadata["namespace"],
@@ -59,15 +63,21 @@ class Resource:
         return f"{OWNER_LABEL}={self.name}"
 
     @property
+    def leader_labels(self) -> dict[str, str]:
+        return {OWNER_LABEL: self.name, INDEX_LABEL: LEADER_INDEX}
+
+    @property
     def audience(self) -> str:
         """Whom admin tokens are addressed to."""
         return f"{self.namespace}/{self.name}"
 
     @property
     def target_revision(self) -> str:
-        """A draft that loaded beside one target revision says nothing about another."""
+        """A draft that loaded beside one target revision says nothing about another, and a policy
+        that suits one layout may be refused by another."""
         model = self.spec.model
-        return digest(model.source, model.dtype, model.quantization, self.spec.device)
+        layout = self.spec.parallelism.model_dump(exclude={"network_policy"}, exclude_defaults=True)
+        return digest(model.source, model.dtype, model.quantization, self.spec.device, layout)
 
     @property
     def spec_revision(self) -> str:
@@ -77,3 +87,11 @@ class Resource:
     @property
     def config_map_name(self) -> str:
         return f"{self.name}-{self.target_revision}"
+
+    @property
+    def ranks_name(self) -> str:
+        """Of the groups' Service and NetworkPolicy. The uid makes it no one else's."""
+        return f"{self.name[:_NAME_STEM_LENGTH]}-ranks-{digest(self.uid)}"
+
+    def group_name(self, template_revision: str, index: int) -> str:
+        return f"{self.name[:_NAME_STEM_LENGTH]}-{digest(self.uid, template_revision)}-{index}"

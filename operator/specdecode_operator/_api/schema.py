@@ -33,10 +33,15 @@ class Rule:
     expression: str
     message: str
     field_path: str | None = None
+    values: tuple[str, ...] = ()
+    """CEL expressions that fill the message's %d and %s."""
 
     def to_json(self) -> Json:
         path = {"fieldPath": self.field_path} if self.field_path else {}
-        return {"rule": self.expression, "message": self.message, **path}
+        message = {"message": self.message}
+        if self.values:
+            message = {"messageExpression": f"{self.message!r}.format([{', '.join(self.values)}])"}
+        return {"rule": self.expression, **message, **path}
 
     def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Json:
         schema = handler(core)

@@ -4,6 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from specdecode_operator._api.parallelism import (
+    DISPATCHER_FITS_DEVICE,
+    EACH_RANK_HAS_A_GPU,
+    OVERLAP_NEEDS_EXPERTS,
+    CheckedOverlap,
+    CheckedParallelism,
+    Overlap,
+    Parallelism,
+)
 from specdecode_operator._api.schema import (
     MAX_INT32,
     ApiModel,
@@ -84,9 +93,10 @@ class PodTemplate(ApiModel):
 
 class Spec(ApiModel):
     replicas: int = Field(1, ge=0, le=MAX_INT32)
-    """How many pods serve. Leave it out of the manifest when an autoscaler sets it."""
+    """How many copies of the model serve, each in parallelism.nodes pods. Leave it out of the
+    manifest when an autoscaler sets it."""
     device: Literal["cuda", "cpu"] = "cuda"
-    """cuda requests one nvidia.com/gpu for each pod."""
+    """cuda requests one nvidia.com/gpu for each rank."""
     model: Model
     """The target model. Changing it is a rolling update."""
     speculation: CheckedSpeculation = Speculation()
@@ -94,22 +104,27 @@ class Spec(ApiModel):
     draft is on a claim that is not mounted yet."""
     tuning: Tuning | None = None
     """How the draft tree's size is chosen."""
+    parallelism: CheckedParallelism = Parallelism()
+    """How a replica is spread over GPUs and pods. Changing it is a rolling update."""
+    overlap: CheckedOverlap = Overlap()
+    """Runs a step as two halves, so that one computes while the other's tokens travel to their
+    experts. It never changes the output, and edits restart no pod."""
     image: (
         Annotated[str, Field(max_length=512), matching(r"\S+", "image must be an image's name")]
         | None
     ) = None
     """The runtime's image. By default, the one that the chart names for the device."""
     resources: Resources | None = None
-    """Of the runtime's container."""
+    """Of the runtime's container, in each pod."""
     api_key_secret_ref: SecretKey | None = None
     """The key that clients must send as a Bearer token. Without it, the API is open."""
     cache: Cache | None = None
     """Where downloads are kept. By default, the chart's claim for this namespace, or else each
     pod's own disk."""
     max_surge: CountOrPercent = 1
-    """Extra pods during an update, as a count or a percentage. Use 0 when no GPU is spare."""
+    """Extra replicas during an update, as a count or a percentage. Use 0 when no GPU is spare."""
     max_unavailable: CountOrPercent = 0
-    """Pods that may be missing during an update, as a count or a percentage."""
+    """Replicas that may be missing during an update, as a count or a percentage."""
     pod_template: PodTemplate | None = None
     """Merged last into the pod template. Containers, env, ports and volumes merge by name, and
     volumeMounts by mountPath. Other lists are replaced."""
@@ -125,4 +140,7 @@ CheckedSpec = Annotated[
         "maxUnavailable must be above 0 when maxSurge is 0",
         ".maxUnavailable",
     ),
+    OVERLAP_NEEDS_EXPERTS,
+    DISPATCHER_FITS_DEVICE,
+    EACH_RANK_HAS_A_GPU,
 ]

@@ -41,7 +41,7 @@ class SpeculationStatus(_Report):
 
 class TuningStatus(_Report):
     policy: FreeForm | None = None
-    """The draft tree's bounds, for each band of batch sizes."""
+    """The draft tree's bounds, for each band of batch sizes, and the overlap thresholds."""
 
 
 class RolloutStatus(_Report):
@@ -63,11 +63,11 @@ class Status(_Report):
     observed_generation: int | None = None
     """The generation that this status describes."""
     replicas: int | None = None
-    """Pods that exist, without an update's surge."""
+    """Replicas that exist, without an update's surge."""
     ready_replicas: int | None = None
-    """Pods that serve."""
+    """Replicas whose pods are all ready."""
     selector: str | None = None
-    """The pods' label selector."""
+    """Selects one pod of each replica: the one that takes its requests."""
     url: str | None = None
     """The Service's address inside the cluster."""
     kernels: str | None = None

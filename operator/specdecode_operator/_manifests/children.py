@@ -9,20 +9,22 @@ from specdecode_operator._api.schema import Json
 from specdecode_operator._manifests.pod import STARTUP_SECONDS, labels
 
 _PULL_SECONDS = 30 * 60
+PROGRESS_SECONDS = _PULL_SECONDS + STARTUP_SECONDS
+"""A pod that takes longer to become ready has stalled."""
 
 
-def deployment(resource: Resource, template: Json) -> Json:
+def deployment(resource: Resource, template: Json, replicas: int) -> Json:
     spec = resource.spec
     limits = {"maxSurge": spec.max_surge, "maxUnavailable": spec.max_unavailable}
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
-        "metadata": _metadata(resource, resource.name),
+        "metadata": child_metadata(resource, resource.name),
         "spec": {
-            "replicas": spec.replicas,
+            "replicas": replicas,
             "selector": {"matchLabels": {names.OWNER_LABEL: resource.name}},
             "strategy": {"type": "RollingUpdate", "rollingUpdate": limits},
-            "progressDeadlineSeconds": _PULL_SECONDS + STARTUP_SECONDS,
+            "progressDeadlineSeconds": PROGRESS_SECONDS,
             "revisionHistoryLimit": 2,
             "template": template,
         },
@@ -34,8 +36,8 @@ def service(resource: Resource) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": _metadata(resource, resource.name),
-        "spec": {"selector": {names.OWNER_LABEL: resource.name}, "ports": [port]},
+        "metadata": child_metadata(resource, resource.name),
+        "spec": {"selector": resource.leader_labels, "ports": [port]},
     }
 
 
@@ -48,7 +50,7 @@ def config_map(resource: Resource, drafting: Drafting, public_key: str) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
-        "metadata": _metadata(resource, resource.config_map_name),
+        "metadata": child_metadata(resource, resource.config_map_name),
         "data": {
             wire.DRAFTS_FILE: wire.encode(drafting.drafts),
             wire.POLICY_FILE: wire.encode(drafting.policy),
@@ -73,7 +75,7 @@ def is_child(child: Json, resource: Resource) -> bool:
     return any(owner["uid"] == resource.uid for owner in owners)
 
 
-def _metadata(resource: Resource, name: str) -> Json:
+def child_metadata(resource: Resource, name: str) -> Json:
     owner = {
         "apiVersion": names.API_VERSION,
         "kind": names.KIND,

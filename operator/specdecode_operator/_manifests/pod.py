@@ -18,7 +18,8 @@ _FINISH_STREAMS_SECONDS = 300
 _USER = 65532
 _CONFIG_DIR = "/etc/specdecode"
 _CACHE_DIR = "/var/cache/specdecode"
-_GPU = "nvidia.com/gpu"
+_GROUP_VARIABLE = "SPECDECODE_GROUP"
+_INDEX_VARIABLE = "SPECDECODE_POD_INDEX"
 
 
 def steady_pod_template(
@@ -27,13 +28,16 @@ def steady_pod_template(
     *,
     needed: Set[str],
     mounted: Iterable[Set[str]],
-    applied: Json | None,
+    applied: Set[str],
 ) -> Json:
-    """Leaves a former draft's claim mounted, until something else replaces the pods anyway."""
-    for claims in mounted:
-        if applied and needed < claims:
+    """Leaves a former draft's claim mounted, until something else replaces the pods anyway.
+
+    `applied` holds the revisions of the templates in use.
+    """
+    for claims in sorted(mounted, key=len, reverse=True):
+        if needed < claims:
             template = pod_template(resource, defaults, claims)
-            if template_revision(template) == template_revision(applied):
+            if template_revision(template) in applied:
                 return template
     return pod_template(resource, defaults, needed)
 
@@ -61,7 +65,7 @@ def pod_template(resource: Resource, defaults: PodDefaults, draft_claims: Set[st
         "volumes": volumes,
     }
     if spec.device == "cuda":
-        pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        pod["tolerations"] = [{"key": names.GPU, "operator": "Exists", "effect": "NoSchedule"}]
     metadata = {
         "labels": labels(resource),
         "annotations": {"kubectl.kubernetes.io/default-container": names.CONTAINER},
@@ -70,8 +74,9 @@ def pod_template(resource: Resource, defaults: PodDefaults, draft_claims: Set[st
     if spec.pod_template:
         template = merge(template, spec.pod_template.to_json())
     # After the user's part: the operator finds and sorts its pods by these.
+    is_single = spec.parallelism.nodes == 1
     identity = {
-        "labels": {names.OWNER_LABEL: resource.name},
+        "labels": resource.leader_labels if is_single else {names.OWNER_LABEL: resource.name},
         "annotations": {
             names.TARGET_ANNOTATION: resource.target_revision,
             names.TEMPLATE_ANNOTATION: digest(template),
@@ -126,6 +131,7 @@ def _arguments(resource: Resource) -> list[str]:
         "dtype": model.dtype,
         "quantization": model.quantization,
         "context-length": model.context_length,
+        **_layout_flags(resource),
         "host": "0.0.0.0",
         "port": names.PUBLIC_PORT,
         "admin-port": names.ADMIN_PORT,
@@ -137,6 +143,24 @@ def _arguments(resource: Resource) -> list[str]:
     return [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
 
 
+def _layout_flags(resource: Resource) -> Json:
+    layout = resource.spec.parallelism
+    flags: Json = {}
+    if layout.tensor > 1:
+        flags["tp-size"] = layout.tensor
+    if layout.expert > 1:
+        flags |= {"ep-size": layout.expert, "moe-a2a-backend": layout.dispatcher.lower()}
+    if layout.nodes > 1:
+        # The kubelet fills in $(NAME), so that all pods of all groups share one template.
+        leader = f"$({_GROUP_VARIABLE})-{names.LEADER_INDEX}.{resource.ranks_name}"
+        flags |= {
+            "nnodes": layout.nodes,
+            "node-rank": f"$({_INDEX_VARIABLE})",
+            "dist-init-addr": f"{leader}:{names.RENDEZVOUS_PORT}",
+        }
+    return flags
+
+
 def _environment(spec: Spec, defaults: PodDefaults) -> list[Json]:
     values = {"HOME": "/tmp", "HF_HUB_CACHE": _CACHE_DIR, **defaults.env}
     secrets = {
@@ -145,6 +169,9 @@ def _environment(spec: Spec, defaults: PodDefaults) -> list[Json]:
     }
     variables: dict[str, Json] = {name: {"value": value} for name, value in values.items()}
     variables |= {name: _from_secret(secret) for name, secret in secrets.items() if secret}
+    if spec.parallelism.nodes > 1:
+        variables[_GROUP_VARIABLE] = _from_label(names.GROUP_LABEL)
+        variables[_INDEX_VARIABLE] = _from_label(names.INDEX_LABEL)
     return [{"name": name, **value} for name, value in variables.items()]
 
 
@@ -152,12 +179,16 @@ def _from_secret(secret: SecretKey) -> Json:
     return {"valueFrom": {"secretKeyRef": secret.to_json()}}
 
 
+def _from_label(label: str) -> Json:
+    return {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}}
+
+
 def _resources(spec: Spec) -> Json:
     resources = spec.resources.to_json() if spec.resources else {}
     limits = resources.get("limits", {})
     # A limit such as nvidia.com/mig-1g.10gb already names the device.
     if spec.device == "cuda" and not any(name.startswith("nvidia.com/") for name in limits):
-        resources["limits"] = limits | {_GPU: 1}
+        resources["limits"] = limits | {names.GPU: spec.parallelism.ranks_per_pod}
     return resources
 
 
@@ -180,6 +211,7 @@ def _storage(
         {"name": "config", "configMap": {"name": resource.config_map_name}},
         {"name": "cache", **cache_volume},
         {"name": "tmp", "emptyDir": {}},
+        # NCCL needs more than a container's 64 MiB. This may grow to the pod's memory limit.
         {"name": "shm", "emptyDir": {"medium": "Memory"}},
     ]
     mounts: list[Json] = [

@@ -1,0 +1,151 @@
+"""Brings the Deployment and the groups to what `_replicas` plans, and sums up their state."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from specdecode_operator import _replicas
+from specdecode_operator._api.resource import Resource
+from specdecode_operator._api.schema import Json
+from specdecode_operator._children import Applier, Children
+from specdecode_operator._kube import (
+    DEPLOYMENTS,
+    EVENTS,
+    NETWORK_POLICIES,
+    SERVICES,
+    STATEFUL_SETS,
+    Kube,
+)
+from specdecode_operator._manifests import children, groups
+from specdecode_operator._pods import Finding
+
+_STALLED = Finding("Stalled", "Pods did not become ready in time. See their events.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Counts are of replicas, be they single pods or groups."""
+
+    total: int
+    updated: int
+    ready: int
+    is_observed: bool = True
+    """False while the Deployment's counts are those of an earlier spec."""
+    lacks_pods: bool = False
+    """Whether a group's pods are yet to be made. No watch tells us if they are refused."""
+    problem: Finding | None = None
+
+    @property
+    def is_rolled_out(self) -> bool:
+        return self.is_observed and self.updated == self.total
+
+
+async def converge(
+    kube: Kube, applier: Applier, resource: Resource, template: Json, live: Children, now: str
+) -> Workload:
+    plan = _replicas.plan(
+        resource,
+        template,
+        groups=[_replicas.Group.parse(each, live.pods) for each in live.stateful_sets.values()],
+        single_pods=live.deployment["spec"]["replicas"] if live.deployment else 0,
+        pods=live.pods,
+    )
+    # The new before the old: a template that the API server refuses must cost no replica.
+    await _apply_groups(applier, resource, plan, live)
+    if resource.spec.parallelism.nodes == 1:
+        manifest = children.deployment(resource, template, plan.single_pods)
+        deployment = await applier.apply(DEPLOYMENTS, manifest, live.deployment)
+        workload = _of_deployment(deployment, plan)
+    else:
+        await _shrink_deployment(applier, live.deployment, plan.single_pods)
+        workload = _of_groups(plan, live, await _refusal(kube, plan, live) or _stall(plan, now))
+    for group in plan.removed:
+        await applier.delete(STATEFUL_SETS, live.stateful_sets[group.name])
+    await _remove_unused_network(applier, resource, live)
+    return workload
+
+
+async def _apply_groups(
+    applier: Applier, resource: Resource, plan: _replicas.Plan, live: Children
+) -> None:
+    layout = resource.spec.parallelism
+    if layout.nodes > 1:
+        await applier.apply(SERVICES, groups.ranks_service(resource), live.ranks_service)
+    if layout.nodes > 1 and layout.network_policy:
+        await applier.apply(NETWORK_POLICIES, groups.network_policy(resource), live.network_policy)
+    mended = (group for group in plan.outdated if group.name not in live.stateful_sets)
+    for group in (*plan.current, *mended):
+        manifest = groups.stateful_set(resource, group.name, group.template, group.size)
+        await applier.apply(STATEFUL_SETS, manifest, live.stateful_sets.get(group.name))
+
+
+async def _shrink_deployment(applier: Applier, deployment: Json | None, replicas: int) -> None:
+    if not deployment:
+        return
+    if not replicas:
+        await applier.delete(DEPLOYMENTS, deployment)
+    elif replicas != deployment["spec"]["replicas"]:
+        await applier.scale(DEPLOYMENTS, deployment, replicas)
+
+
+async def _remove_unused_network(applier: Applier, resource: Resource, live: Children) -> None:
+    layout = resource.spec.parallelism
+    in_use = layout.nodes > 1 or live.stateful_sets or any(pod.group for pod in live.pods)
+    if live.network_policy and not (in_use and layout.network_policy):
+        await applier.delete(NETWORK_POLICIES, live.network_policy)
+    if live.ranks_service and not in_use:
+        await applier.delete(SERVICES, live.ranks_service)
+
+
+def _of_deployment(deployment: Json, plan: _replicas.Plan) -> Workload:
+    counts = deployment.get("status", {})
+    is_observed = counts.get("observedGeneration") == deployment["metadata"]["generation"]
+    return Workload(
+        total=counts.get("replicas", 0) + len(plan.outdated),
+        updated=counts.get("updatedReplicas", 0),
+        ready=counts.get("readyReplicas", 0) + sum(group.ready for group in plan.outdated),
+        is_observed=is_observed,
+        problem=_deployment_problem(counts.get("conditions", [])) if is_observed else None,
+    )
+
+
+def _of_groups(plan: _replicas.Plan, live: Children, problem: Finding | None) -> Workload:
+    kept = [*plan.current, *plan.outdated]
+    ready_singles = min(plan.single_pods, sum(pod.ready and not pod.group for pod in live.pods))
+    return Workload(
+        total=len(kept) + plan.single_pods,
+        updated=len(plan.current),
+        ready=sum(group.ready for group in kept) + ready_singles,
+        lacks_pods=any(len(group.pods) < group.size for group in plan.current),
+        problem=problem,
+    )
+
+
+def _deployment_problem(conditions: list[Json]) -> Finding | None:
+    for condition in conditions:
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return _pods_refused(condition["message"])
+        if condition.get("reason") == "ProgressDeadlineExceeded":
+            return _STALLED
+    return None
+
+
+async def _refusal(kube: Kube, plan: _replicas.Plan, live: Children) -> Finding | None:
+    """Unlike a Deployment, a StatefulSet tells of refused pods only in events."""
+    for group in plan.current:
+        if len(group.pods) < group.size and group.name in live.stateful_sets:
+            metadata = live.stateful_sets[group.name]["metadata"]
+            fields = f"involvedObject.uid={metadata['uid']},reason=FailedCreate"
+            events = await kube.select(EVENTS, metadata["namespace"], fields=fields)
+            if events:
+                return _pods_refused(min(event["message"] for event in events))
+    return None
+
+
+def _stall(plan: _replicas.Plan, now: str) -> Finding | None:
+    deadline = datetime.fromisoformat(now) - timedelta(seconds=children.PROGRESS_SECONDS)
+    waits = (pod.unready_since for group in plan.current for pod in group.pods)
+    return _STALLED if any(t and datetime.fromisoformat(t) < deadline for t in waits) else None
+
+
+def _pods_refused(why: str) -> Finding:
+    return Finding("PodsRefused", f"{why}. Change the spec, or the namespace's limits.")
