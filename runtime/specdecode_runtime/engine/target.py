@@ -64,8 +64,7 @@ def load_target(config: EngineConfig, ranks: Ranks) -> Target:
             experts=experts.count,
             fan=experts.routing.chosen,
         )
-        with failing_together(ranks.everyone):
-            dispatcher, passed_over = select_dispatcher(config.parallelism, traffic)
+        dispatcher, passed_over = select_dispatcher(config.parallelism, traffic, ranks.everyone)
         fallbacks += passed_over
     for fallback in fallbacks:
         _log.warning("%s", fallback)

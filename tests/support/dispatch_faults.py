@@ -1,0 +1,65 @@
+"""Ways to break the doubles of DeepEP and Mooncake. Each runs inside one rank."""
+
+import importlib
+import sys
+import threading
+
+import torch
+
+from specdecode_runtime.parallel.dispatchers import supervision
+
+
+def _wrap(module, owner, method, wrapper):
+    kind = getattr(importlib.import_module(module), owner)
+    real = getattr(kind, method)
+    setattr(kind, method, lambda *args, **named: wrapper(real, *args, **named))
+
+
+def ignores_weights():
+    def combine(real, self, blocks, experts, weights, handle):
+        return real(self, blocks, experts, torch.ones_like(weights), handle)
+
+    _wrap("wire_rules", "LowLatency", "combine", combine)
+
+
+def rounds_to_fp8():
+    def dispatch(real, self, x, **named):
+        return real(self, x.to(torch.float8_e4m3fn).bfloat16(), **named)
+
+    _wrap("deep_ep", "Buffer", "dispatch", dispatch)
+
+
+def never_delivers():
+    def combine(real, *args, **named):
+        sums, weights, event = real(*args, **named)
+        event.current_stream_wait = lambda: None
+        return sums, weights, event
+
+    _wrap("deep_ep", "Buffer", "combine", combine)
+
+
+def depends_on_the_batch():
+    def combine(real, self, blocks, experts, weights, handle):
+        return real(self, blocks, experts, weights * (1 + len(weights) * 1e-5), handle)
+
+    _wrap("wire_rules", "LowLatency", "combine", combine)
+
+
+def runs_out_of_memory():
+    def allocate(*args, **named):
+        raise RuntimeError("out of memory")
+
+    _wrap("deep_ep", "Buffer", "__init__", allocate)
+
+
+def hangs():
+    supervision.PATIENCE_SECONDS = 0.1
+    _wrap("deep_ep", "Buffer", "__init__", lambda *args, **named: threading.Event().wait())
+
+
+def cannot_be_imported():
+    sys.modules["deep_ep"] = None
+
+
+def has_no_fast_path():
+    importlib.import_module("mooncake.mooncake_ep_buffer").Buffer.has_fast_path = False
