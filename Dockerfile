@@ -1,5 +1,8 @@
 # Targets: operator, runtime-cpu, runtime-cuda. See docs/kubernetes.md.
+# Only on request: runtime-deepep. See docs/dispatchers.md.
 ARG BASE=python:3.11-slim
+# Must have the major version of the CUDA that torch was built with.
+ARG CUDA_TOOLKIT=nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 FROM ${BASE} AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1 USER=specdecode
@@ -75,3 +78,37 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 EXPOSE 8000
 ENTRYPOINT ["specdecode"]
+
+
+# These come last, because Docker's classic builder runs every stage that precedes its target.
+FROM ${CUDA_TOOLKIT} AS cuda-toolkit
+
+# Built beside the runtime's own torch and NVSHMEM, since it links against both.
+FROM runtime-cuda AS deepep-wheel
+USER root
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends g++ git libibverbs-dev \
+ && rm -rf /var/lib/apt/lists/* \
+ && pip install ninja setuptools wheel
+COPY --from=cuda-toolkit /usr/local/cuda/ /usr/local/cuda/
+WORKDIR /src
+# Release 1.2.1, from its makers' repository. `deep_ep` on PyPI is not known to be theirs.
+RUN git init --quiet \
+ && git fetch --depth 1 https://github.com/deepseek-ai/DeepEP.git \
+      9af0e0d0e74f3577af1979c9b9e1ac2cad0104ee \
+ && git checkout --quiet FETCH_HEAD
+ARG TORCH_CUDA_ARCH_LIST=9.0
+# CUDA 13 moved the headers that NVSHMEM includes. The stubs stand in for the driver.
+RUN CUDA_HOME=/usr/local/cuda CPATH=/usr/local/cuda/include/cccl \
+    LIBRARY_PATH=/usr/local/cuda/lib64/stubs \
+    pip wheel --no-deps --no-build-isolation --wheel-dir /dist .
+
+FROM runtime-cuda AS runtime-deepep
+USER root
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends ibverbs-providers \
+ && rm -rf /var/lib/apt/lists/* \
+ && ln -s libmlx5.so.1 "/usr/lib/$(uname -m)-linux-gnu/libmlx5.so"
+COPY --from=deepep-wheel /dist /opt/deepep/
+RUN pip install --no-deps /opt/deepep/*.whl
+USER 65532:65532

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Builds $REGISTRY/specdecode-TARGET:$TAG for each of $TARGETS, with Docker or Podman.
+# runtime-deepep is built only if $TARGETS names it, for the GPUs in $TORCH_CUDA_ARCH_LIST.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 registry=${REGISTRY:-localhost}
@@ -9,7 +10,8 @@ for engine in docker podman; do
   "$engine" info >/dev/null 2>&1 || continue
   for target in ${TARGETS:-operator runtime-cpu runtime-cuda}; do
     "$engine" build --target "$target" --tag "$registry/specdecode-$target:$tag" \
-      ${TORCH_INDEX_URL:+--build-arg "TORCH_INDEX_URL=$TORCH_INDEX_URL"} .
+      ${TORCH_INDEX_URL:+--build-arg "TORCH_INDEX_URL=$TORCH_INDEX_URL"} \
+      ${TORCH_CUDA_ARCH_LIST:+--build-arg "TORCH_CUDA_ARCH_LIST=$TORCH_CUDA_ARCH_LIST"} .
   done
   exit
 done
