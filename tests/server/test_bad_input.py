@@ -16,8 +16,13 @@ def with_schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-def nested(levels):
-    return functools.reduce(lambda inner, _: {"items": inner}, range(levels), {})
+def must_call(parameters):
+    function = {"name": "f", "parameters": parameters}
+    return {"tools": [TOOL | {"function": function}], "tool_choice": "required"}
+
+
+def nested(levels, innermost=None):
+    return functools.reduce(lambda inner, _: {"items": inner}, range(levels), innermost or {})
 
 
 BAD_FIELDS = [
@@ -54,6 +59,7 @@ BAD_FIELDS = [
     (with_schema({"title": "x" * limits.MAX_SCHEMA_BYTES}), "response_format", "bytes"),
     ({"tool_choice": "required"}, "tool_choice", "needs tools"),
     ({"tools": [TOOL, TOOL]}, "tools", "same name"),
+    (must_call({"type": "integer"}), "tools", 'must have the type "object"'),
     ({"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "tool_choice", "g"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template", "set"),
     ({"n": 9, "return_hidden_states": True}, "return_hidden_states", "4096"),
@@ -74,6 +80,19 @@ def test_a_bad_prompt_gets_a_400(server, prompt):
     with pytest.raises(openai.BadRequestError) as refusal:
         server.complete(prompt)
     assert refusal.value.param == "prompt"
+
+
+@pytest.mark.parametrize(("links", "levels"), [(499, 3), (60, 60)])
+def test_the_deepest_chain_of_references_within_the_limits_is_enforced(server, links, levels):
+    chain = {str(n): nested(levels, {"$ref": f"#/$defs/{n + 1}"}) for n in range(links)}
+    schema = {"$ref": "#/$defs/0", "$defs": chain | {str(links): {}}}
+    assert server.chat(**with_schema(schema), max_tokens=4).choices[0].token_ids
+
+
+def test_a_grammar_error_does_not_quote_the_servers_own_rules(server):
+    with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
+        server.chat(**must_call({"properties": {"a": {"type": "array", "uniqueItems": True}}}))
+    assert "arguments_0" not in refusal.value.message
 
 
 def test_too_many_prompt_logprobs_get_a_400(server):

@@ -36,6 +36,14 @@ def test_a_named_function_is_called_with_valid_arguments(tool_server):
     assert json.loads(call.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
 
 
+def test_parameters_may_be_listed_in_several_parts(server):
+    parts = {"properties": {"days": {"const": 2}}, "allOf": [CITY], "required": ["days"]}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": parts}}
+    closing = dict.fromkeys(token_ids(server.folder, "}"), 100)
+    (choice,) = server.chat(tools=[tool], tool_choice=WEATHER, logit_bias=closing).choices
+    assert json.loads(choice.message.tool_calls[0].function.arguments).keys() == {"days", "city"}
+
+
 def test_a_forced_call_is_the_same_with_any_drafter(with_and_without_drafts):
     fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     plain, drafted = with_and_without_drafts(lambda server: server.chat(**fields).choices[0])

@@ -42,10 +42,10 @@ class Grammars:
 
 class Grammar:
     def __init__(self, tokenizer: "LLTokenizer", source: str) -> None:
-        from llguidance import LLMatcher
+        from specdecode_runtime.sampling.matchers import new_matcher
 
         self.end_tokens = frozenset(tokenizer.eos_tokens)
-        self._new_matcher = partial(LLMatcher, tokenizer, source, log_level=0)
+        self._new_matcher = partial(new_matcher, tokenizer, source)
         self._matcher = self._new_matcher()
         self._committed: list[int] = []
         self._masks: list[bytes] = []

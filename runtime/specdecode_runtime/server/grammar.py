@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
+from specdecode_runtime.sampling.matchers import new_matcher
 from specdecode_runtime.server import limits
 from specdecode_runtime.server.errors import invalid
 from specdecode_runtime.server.schema import GenerationRequest
@@ -55,8 +56,7 @@ def compile_rules(rules: dict[str, str], tokenizer: Tokenizer, param: str) -> st
     """`rules` are Lark rules by name, from `start`. This can take long, without the GIL."""
     lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
     grammar = LLMatcher.grammar_from_lark(lark)
-    quiet = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0, limits=quiet)
+    matcher = new_matcher(tokenizer.guidance, grammar)
     # A few steps find the grammars that nothing can match, and most that would stall the engine.
     for _ in range(_TRIAL_TOKENS):
         if matcher.is_stopped():
@@ -71,7 +71,7 @@ def compile_rules(rules: dict[str, str], tokenizer: Tokenizer, param: str) -> st
 def _cause(error: str) -> str:
     if error.startswith("NoExtension"):
         return "no output can satisfy it"
-    cause = " ".join(error.partition("\n   1 |")[0].split())  # What follows quotes our Lark text.
+    cause = " ".join(re.split(r"\n +\d+ \|", error)[0].split())  # The rest quotes our Lark text.
     cause = re.sub(r"^at \d+\(\d+\): |\s*<non-verbose/>", "", cause)
     half = _LONGEST_ERROR // 2
     return cause if len(cause) <= _LONGEST_ERROR else f"{cause[:half]} … {cause[-half:]}"

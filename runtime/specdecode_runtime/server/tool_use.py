@@ -10,6 +10,8 @@ from specdecode_runtime.server.schema import ChatRequest, Function
 from specdecode_runtime.server.tokenizer import Tokenizer
 from specdecode_runtime.server.tool_formats import HERMES, LLAMA, ToolFormat, format_of
 
+_MAY_ADD_PROPERTIES = "allOf", "anyOf", "oneOf", "$ref"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
@@ -86,8 +88,11 @@ class ToolUse:
         if not (self.forced or function.strict):
             return {"type": "object"}
         schema = function.parameters_schema
+        if schema.get("type", "object") != "object":
+            raise invalid("tools", f'the parameters of {function.name} must have the type "object"')
         # A function takes only the parameters that it lists, unless it says otherwise.
-        closed = {"additionalProperties": False} if "properties" in schema else {}
+        lists_all = "properties" in schema and schema.keys().isdisjoint(_MAY_ADD_PROPERTIES)
+        closed = {"additionalProperties": False} if lists_all else {}
         return {"type": "object"} | closed | schema
 
 
