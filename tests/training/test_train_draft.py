@@ -15,15 +15,16 @@ from specdecode_runtime.checkpoint.draft_layout import Kind
 from specdecode_runtime.cli import app
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.prompts import Prompt, user_message
+from specdecode_runtime.server.tokenizer import Tokenizer
 from specdecode_runtime.training.answers import Answering
-from specdecode_runtime.training.questions import split
+from specdecode_runtime.training.questions import Asker, split
 from specdecode_runtime.training.run import train_draft
 from specdecode_runtime.training.samples import read_samples
 from specdecode_runtime.training.settings import TrainingError, TrainingSettings
 from specdecode_runtime.training.student import Student
 from specdecode_runtime.training.trainer import Trainer
 from tiny_drafts import FIXTURE
-from tiny_models import edit_weights, write_model
+from tiny_models import EOS, edit_weights, write_model
 
 ENGINE = EngineConfig(folder=FIXTURE, device="cpu", threads=1, max_total_tokens=4096)
 KINDS = {
@@ -149,6 +150,27 @@ def test_a_run_stopped_in_answering_asks_nothing_twice(settings, monkeypatch):
     assert 20 <= len(finished) < 30
     report = train_draft(replace(settings, resume=True), engine)
     assert len(finished) == report.answers == 57
+
+
+@pytest.mark.parametrize("limit", [{"epochs": 2}, {"epochs": 10**6, "max_minutes": 0.2}])
+def test_a_batch_that_never_fills_ends_with_the_epochs_or_the_time(settings, limit):
+    report = train_draft(replace(settings, batch_tokens=10**12, max_tokens=4, **limit), ENGINE)
+    assert 0 < report.epochs <= limit["epochs"]
+
+
+def test_a_signal_stops_a_batch_that_never_fills(settings, monkeypatch):
+    marked = interrupt_at(monkeypatch, Student, "mark", 3)
+    with pytest.raises(TrainingError, match="--resume"):
+        train_draft(replace(settings, batch_tokens=10**12), ENGINE)
+    assert len(marked) == 3
+
+
+def test_messages_are_read_as_the_server_reads_them(model, settings):
+    asker = Asker(Tokenizer(model, [EOS]), settings, context=512)
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    given = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
+    plain = [{"role": "system", "content": "Be brief"}, user_message("one\ntwo")]
+    assert asker.encode(Prompt(messages=given)) == asker.encode(Prompt(messages=plain))
 
 
 def test_every_turn_of_a_conversation_is_answered(settings):

@@ -8,7 +8,9 @@ from dataclasses import replace
 from specdecode_runtime.engine.messages import Job, Sampling
 from specdecode_runtime.prompts import Prompt, user_message
 from specdecode_runtime.server.errors import ApiError
+from specdecode_runtime.server.schema import ChatRequest, validate_request
 from specdecode_runtime.server.tokenizer import Tokenizer
+from specdecode_runtime.server.tool_prompt import chat_prompt
 from specdecode_runtime.training.settings import TrainingError, TrainingSettings
 
 _log = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ class Asker:
     def encode(self, prompt: Prompt) -> list[int]:
         raw = self._settings.raw
         try:
-            text = prompt.text if raw else self._tokenizer.render_chat(prompt.messages, None, {})
+            text = prompt.text if raw else self._as_served(prompt)
         except ApiError as error:
             raise TrainingError(f"{self._settings.prompts}, line {prompt.line}: {error}") from None
         if text is None:
@@ -72,3 +74,7 @@ class Asker:
         text = b"".join(map(self._tokenizer.token_bytes, words)).decode(errors="replace")
         said = [{"role": "assistant", "content": text}, user_message(prompt.follow_ups[0])]
         return replace(prompt, messages=prompt.messages + said, follow_ups=prompt.follow_ups[1:])
+
+    def _as_served(self, prompt: Prompt) -> str:
+        request = validate_request(ChatRequest, {"messages": prompt.messages})
+        return chat_prompt(request, self._tokenizer, with_tools=False)

@@ -59,7 +59,8 @@ class Trainer:
                 done = max(self._seconds / time_limit, self.samples_seen / sample_limit)
                 if done >= 1:
                     break
-                right = self._update(order, 1 - done)
+                if (right := self._update(order, 1 - done)) is None:
+                    break
                 accuracy = 0.9 * accuracy + 0.1 * right if accuracy else right
                 self._seconds = time.monotonic() - started
                 epoch = self.samples_seen / len(self._samples)
@@ -74,12 +75,16 @@ class Trainer:
             generator = random.Random(f"{self._settings.seed}/{epoch}")
             yield from generator.sample(self._samples, len(self._samples))
 
-    def _update(self, order: Iterator[Sample], share_left: float) -> float:
-        """Gives the share of first guesses that were right."""
+    def _update(self, order: Iterator[Sample], share_left: float) -> float | None:
+        """Gives the share of first guesses that were right, or None if a signal undid the batch."""
         student, batch_tokens = self._student, self._settings.batch_tokens
         on_gpu = student.device.type == "cuda"
         tokens = right = 0
-        while tokens < batch_tokens:
+        seen_before = self.samples_seen
+        while tokens < batch_tokens and not (tokens and self._is_over()):
+            if self._workspace.interrupted:
+                self.samples_seen = seen_before
+                return None
             sample = next(order)
             with torch.autocast(student.device.type, torch.bfloat16, enabled=on_gpu):
                 loss, hits = student.mark(sample)
@@ -94,6 +99,10 @@ class Trainer:
         self._optimizer.step()
         self._optimizer.zero_grad()
         return right / tokens
+
+    def _is_over(self) -> bool:
+        out_of_time = self._workspace.seconds_until(_SHARE_OF_TIME) < 0
+        return out_of_time or self.samples_seen >= self._settings.epochs * len(self._samples)
 
     def _save(self) -> None:
         state = {
