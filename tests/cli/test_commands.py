@@ -34,6 +34,15 @@ def test_generate_gives_one_answer_plainly_or_drafted_and_alone_or_from_a_file(t
     assert b"acceptance length" in drafted.stderr
 
 
+def test_generate_ends_quietly_when_its_reader_has_gone(tmp_path):
+    flags = f"--model-path={write_model(tmp_path)}", "--threads=1", "--prompt=Hello"
+    pipe = subprocess.PIPE
+    with subprocess.Popen([SPECDECODE, "generate", *flags], stdout=pipe, stderr=pipe) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141
+
+
 def test_generate_needs_a_prompt():
     result = run("generate", "--model-path=/no/model")
     assert result.returncode == 2

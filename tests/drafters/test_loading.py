@@ -101,7 +101,7 @@ def test_a_difference_in_padding_alone_is_fine(small, tmp_path, padded_one):
 
 
 @pytest.mark.parametrize("name", MODEL_DRAFTS)
-@pytest.mark.parametrize("file", ["map.json", "list.pt", "tensor.pt"])
+@pytest.mark.parametrize("file", ["map.json", "map.txt", "list.pt", "tensor.pt"])
 def test_a_token_map_keeps_the_best_guess_among_its_tokens(drafts, name, file, tmp_path):
     def first_tree(draft):
         engine, one = start(TARGET, draft), job(prompt_of(9, vocab=VOCAB), 8)
@@ -112,7 +112,7 @@ def test_a_token_map_keeps_the_best_guess_among_its_tokens(drafts, name, file, t
     whole = first_tree(drafts[name])
     best, second = (whole.tokens[node - 1] for node in whole.children(0)[:2])
     ids = [token for token in reversed(range(VOCAB)) if token != best]
-    if file == "map.json":
+    if file.startswith("map"):
         (tmp_path / file).write_text(json.dumps(ids, indent=1), "utf-8-sig", newline="\r\n")
     else:
         torch.save(ids if file == "list.pt" else torch.tensor(ids), tmp_path / file)

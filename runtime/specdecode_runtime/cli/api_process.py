@@ -10,6 +10,7 @@ from specdecode_control.failures import LoadError
 from specdecode_runtime.engine.client import EngineDeadError
 
 _INTERRUPTED = 130
+_OUTPUT_CLOSED = 141
 
 
 def run_and_exit(work: Coroutine[Any, Any, None], report: Callable[[str], None]) -> NoReturn:
@@ -25,6 +26,8 @@ def run_and_exit(work: Coroutine[Any, Any, None], report: Callable[[str], None])
         status = 1
     except KeyboardInterrupt:
         status = _INTERRUPTED
+    except BrokenPipeError:  # As under `| head`.
+        os._exit(_OUTPUT_CLOSED)
     logging.shutdown()
     sys.stdout.flush()
     os._exit(status)  # A plain exit would wait for a download's threads, which nothing can stop.
