@@ -1,5 +1,6 @@
 """JSON for the documents of this package, with camelCase keys."""
 
+import json
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -28,6 +29,8 @@ def encode(document: Document) -> str:
 
 def decode(kind: type[_D], text: str | bytes) -> _D:
     """Raises a ValueError that names each field at fault."""
+    if isinstance(text, bytes):  # Editors add byte-order marks, and PowerShell writes UTF-16.
+        text = text.decode(json.detect_encoding(text))
     try:
         document: _D = _adapter(kind).validate_json(text, strict=True)
     except ValidationError as error:

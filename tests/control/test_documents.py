@@ -44,6 +44,12 @@ def test_a_bad_document_is_refused_by_field(kind, document, named):
         decode(kind, json.dumps(document))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_however_an_editor_saved_it(encoding):
+    saved = json.dumps({"bands": [BAND]}, indent=2).replace("\n", "\r\n").encode(encoding)
+    assert decode(Policy, saved).bands[0].steps == 2
+
+
 def test_a_report_from_a_newer_pod_can_be_read():
     report = decode(Acceptance, '{"drafts": 4, "draftTokens": 8, "acceptedTokens": 6, "new": 1}')
     assert (report.rate, report.length) == (0.75, 2.5)

@@ -51,6 +51,13 @@ def test_a_tree_never_preempts():
     assert step(scheduler, CHAIN) == [("a", 3, 4, 3), ("b", 3, 4, 0)]
 
 
+def test_pages_that_a_tree_took_are_given_up_before_a_request_is():
+    scheduler = scheduler_of(pages=3, a=[1], b=[2] * 3)
+    step(scheduler)
+    assert step(scheduler, CHAIN) == [("a", 1, 2, 3), ("b", 3, 4, 0)]
+    assert step(scheduler) == [("a", 2, 3, 0), ("b", 4, 5, 0)]
+
+
 def test_equal_prompts_share_one_prefill():
     scheduler = scheduler_of(chunk_size=64, a=range(10), b=range(10))
     assert step(scheduler) == [("a", 0, 10, 0)]

@@ -11,6 +11,8 @@ import pytest
 from servers import Server, wait_for
 from tiny_models import write_model
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -18,18 +20,21 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def nodes(folder):
+def flags():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = ["--ep-size=2", "--nnodes=2", f"--dist-init-addr={address}"]
+    return ["--ep-size=2", "--nnodes=2", f"--dist-init-addr={address}"]
+
+
+@pytest.fixture
+def nodes(folder, flags):
     overlap = ["--enable-two-batch-overlap", "--tbo-min-tokens=4"]
-    env = {"GLOO_SOCKET_IFNAME": "lo"}
     with ExitStack() as stack:
         follower = stack.enter_context(
-            Server(folder, *flags, "--node-rank=1", env=env, ready=False)
+            Server(folder, *flags, "--node-rank=1", env=LOOPBACK, ready=False)
         )
         assert follower.http.get("/ready").status_code == 503
-        leader = stack.enter_context(Server(folder, *flags, *overlap, env=env))
+        leader = stack.enter_context(Server(folder, *flags, *overlap, env=LOOPBACK))
         wait_for(lambda: follower.http.get("/ready").is_success)
         yield leader, follower
 
@@ -64,3 +69,13 @@ def test_after_sigterm_the_follower_stays_until_the_streams_are_done(nodes):
     leader.process.terminate()
     assert sum(len(chunk.choices[0].token_ids) for chunk in (first, *stream)) == 60
     assert (leader.process.wait(), follower.process.wait()) == (0, 0)
+
+
+def test_nodes_with_different_settings_are_refused(folder, flags):
+    other = "--node-rank=1", "--chunked-prefill-size=8"
+    with (
+        Server(folder, *flags, *other, env=LOOPBACK, ready=False) as follower,
+        Server(folder, *flags, env=LOOPBACK, ready=False) as leader,
+    ):
+        assert (leader.process.wait(), follower.process.wait()) == (1, 1)
+        assert "chunked_prefill_size: rank 1 has 8, and rank 0 has 512" in leader.log_text()

@@ -62,6 +62,13 @@ class Costs:
             share = estimate.value * widening(band, top_k) / widening(near, k)
         return share * self.verify(batch_size, batch_size)
 
+    def own_share_of_level(self, batch_size: int, top_k: int) -> float:
+        """What a level would save if all requests did as one that stops. Reading the draft's
+        weights is saved only when the last one stops, so little of that counts in a batch."""
+        rows = batch_size * top_k
+        arithmetic = math.log2(self.calibrated(2 * rows) / self.calibrated(rows))
+        return self.level(batch_size, top_k) * (arithmetic + (1 - arithmetic) / batch_size)
+
     def after(self, steps: Sequence[StepCost]) -> "Costs":
         """Takes steps that read no prompt."""
         learnt = self._with_verify_times(steps) if steps else self

@@ -88,7 +88,7 @@ class Model:
             top_k=top_k,
             draft_tokens=draft_tokens,
             node_prices=tuple(prices or [1.0]),
-            step_price=round(rate * self._costs.level(self._batch_size, top_k), 3),
+            step_price=round(rate * self._costs.own_share_of_level(self._batch_size, top_k), 3),
         )
 
     def _sizes(self, band: Band) -> Iterator[Forecast]:

@@ -92,7 +92,8 @@ def _retune(evidence: Evidence, band: Band, size: int, ceiling: Band) -> tuple[B
     model = Model(evidence.costs, evidence.guesses, size, ceiling)
     now, best = model.forecast(band), model.best()
     where = f"at batch size {size}"
-    if best.score > now.score * (1 + _CLEAR_GAIN + _GAIN_BY_CHANCE / math.sqrt(trees + 25)):
+    margin = _CLEAR_GAIN + _GAIN_BY_CHANCE / math.sqrt(trees + 25)
+    if best.score > now.score * (1 + margin) or (band.depth and now.rate < model.plain_rate):
         new = _with_probes(best, model, evidence, size, ceiling)
         verb = "new prices" if describe(new) == describe(band) else describe(new)
         return new, (

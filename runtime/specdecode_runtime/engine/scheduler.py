@@ -33,6 +33,12 @@ class Scheduler:
     def make_room(self) -> list[Request]:
         """Finds a slot for every running token, and returns the requests preempted for it."""
         preempted = []
+        running, pages_for = self.running.values(), self._pool.pages_for
+        if self._pool.free < len(running):  # Pages that earlier trees took go before any request.
+            for request in running:
+                needed = pages_for(len(request.tokens))
+                self._pool.release(request.pages[needed:])
+                del request.pages[needed:]
         for request in list(self.running.values()):
             while request.job.id in self.running and not self._grow(request, len(request.tokens)):
                 newest = next(reversed(self.running.values()))

@@ -19,10 +19,20 @@ from specdecode_runtime.models.parts import Parts, storage_dtype, why_not_split
 from specdecode_runtime.parallel.dispatch import Dispatcher, Traffic
 from specdecode_runtime.parallel.dispatchers.selection import select_dispatcher
 from specdecode_runtime.parallel.groups import Ranks
-from specdecode_runtime.parallel.mail import failing_together
+from specdecode_runtime.parallel.mail import failing_together, require_alike
 
 _log = logging.getLogger(__name__)
 
+_SHARED_SETTINGS = (
+    "dtype",
+    "quantization",
+    "context_length",
+    "eos_token_ids",
+    "max_running_requests",
+    "page_size",
+    "chunked_prefill_size",
+    "prefix_cache",
+)
 # The rest is for activations, and for two drafts with their KV while one replaces the other.
 _SHARE_OF_SPARE_MEMORY = {"cpu": 0.4, "cuda": 0.6}
 # The prefix cache fills whatever it is given, and a CPU serves few requests at once.
@@ -54,6 +64,10 @@ def load_target(config: EngineConfig, ranks: Ranks) -> Target:
         dtype = storage_dtype(model_config, config.dtype)
         model, fallbacks = _load_model(config, model_config, ranks, dtype, context)
 
+    # Ranks move in lockstep, and a request must get the same tokens from any of them.
+    shared = {name: getattr(config, name) for name in _SHARED_SETTINGS}
+    require_alike(ranks.everyone, {"kernels": model.kernels.name, **vars(model_config), **shared})
+
     dispatcher = None
     if (experts := model_config.experts) and ranks.expert.size > 1:
         traffic = Traffic(
@@ -64,8 +78,7 @@ def load_target(config: EngineConfig, ranks: Ranks) -> Target:
             experts=experts.count,
             fan=experts.routing.chosen,
         )
-        with failing_together(ranks.everyone):
-            dispatcher, passed_over = select_dispatcher(config.parallelism, traffic)
+        dispatcher, passed_over = select_dispatcher(config.parallelism, traffic, ranks.everyone)
         fallbacks += passed_over
     for fallback in fallbacks:
         _log.warning("%s", fallback)

@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from specdecode_control.failures import LoadError, as_load_error
+from specdecode_control.failures import LoadError, Reason, as_load_error
 from specdecode_runtime.parallel.groups import Group
 
 _Message = TypeVar("_Message")
@@ -89,6 +89,19 @@ def failing_together(group: Group) -> Iterator[None]:
         own = as_load_error(error)
     if failures := announce(group, [each for each in collect(group, own) if each]):
         raise own or failures[0]
+
+
+def require_alike(group: Group, settings: Mapping[str, object]) -> None:
+    """Raises a LoadError on all ranks, if any has another setting than rank 0."""
+    ours = {name: str(value) for name, value in settings.items()}
+    theirs = announce(group, ours)
+    with failing_together(group):
+        for name in (name for name in ours if ours[name] != theirs[name]):
+            raise LoadError(
+                Reason.INVALID_SETTINGS,
+                f"the ranks differ in {name}: rank {group.rank} has {ours[name]}, "
+                f"and rank 0 has {theirs[name]}",
+            )
 
 
 def _postcard(body: bytes) -> torch.Tensor:
