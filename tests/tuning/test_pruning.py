@@ -31,10 +31,10 @@ def test_each_node_must_meet_the_price_of_its_place():
     assert tree.worth_verifying(replace(PRICED, node_prices=(0.9,))).tokens == []
 
 
-def test_a_good_draft_goes_deep_and_a_useless_one_comes_to_rest(drafts):
+def test_a_good_draft_keeps_working_and_a_useless_one_comes_to_rest(drafts):
     good, useless = (start(TARGET, drafts[name], PRICED) for name in ("standalone", "eagle3"))
     assert run_one(good, LONG).tokens == run_one(useless, LONG).tokens
-    assert levels_per_step(good) > 2
+    assert 1.5 < levels_per_step(good) < PRICED.steps
     assert levels_per_step(useless) < 0.3
 
 

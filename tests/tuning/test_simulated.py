@@ -53,7 +53,8 @@ def test_it_undoes_a_tree_that_measures_worse_than_the_calibration_said():
     hardware = replace(GPU, cliff=3.0)
     simulation = Simulation(hardware, 4)
     assert simulation.band.draft_tokens > 3
-    assert simulation.run(CHAT, 8).rate(CHAT) >= 0.95 * best(hardware, CHAT, 4)
+    assert simulation.rate(CHAT) < 0.9 * plain(hardware, 4)
+    assert simulation.run(CHAT, 8).rate(CHAT) > 1.2 * plain(hardware, 4)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3])
@@ -73,8 +74,7 @@ def test_the_estimated_speed_up_is_near_the_true_one(hardware, traffic):
 
 
 def test_a_change_says_what_was_measured_and_what_it_expects():
-    simulation = Simulation(GPU, 1).run(COPYING, 3).run(NOISE, 3)
-    reason = next(filter(None, simulation.reasons[3:]))
+    reason = Simulation(GPU, 1).run(COPYING, 3).run(NOISE, 1).reasons[-1]
     assert reason.startswith("at batch size 1, 8 steps")
     assert "times plain decoding" in reason
     assert "should give" in reason

@@ -23,6 +23,8 @@ _SIZE_MEMORY = 200.0
 _DRAFT_MEMORY = 200.0
 _PROBE_MEMORY = 6.0
 _SMOOTHING = 0.05
+_FAR_WEIGHT = 0.5
+_SURPRISE = 0.8
 _USUAL_DRAFT_SHARE = 0.05
 
 
@@ -67,7 +69,7 @@ class Costs:
         weights is saved only when the last one stops, so little of that counts in a batch."""
         rows = batch_size * top_k
         arithmetic = math.log2(self.calibrated(2 * rows) / self.calibrated(rows))
-        return self.level(batch_size, top_k) * (arithmetic + (1 - arithmetic) / batch_size)
+        return self.level(batch_size, top_k) * (arithmetic + (1 - arithmetic) / batch_size**2)
 
     def after(self, steps: Sequence[StepCost]) -> "Costs":
         """Takes steps that read no prompt."""
@@ -102,6 +104,14 @@ class Costs:
             size: self.sizes.get(size) or Estimate(self._residual(*size), _CALIBRATION_WEIGHT)
             for size in seen
         }
+        # A size that disagrees with the smallest by more than noise explains was not known at all.
+        anchor = min(seen, key=lambda size: size[1])
+        anchor_drift = seen[anchor].value - known[anchor].value
+        for size, now in seen.items():
+            weight = paired(now.weight, seen[anchor].weight)
+            surprise = abs(now.value - known[size].value - anchor_drift)
+            if surprise > _SURPRISE / math.sqrt(paired(weight, known[size].weight)):
+                known[size] = Estimate(now.value - anchor_drift, weight)
         # A size says as much about the drift as is known about that size.
         votes = {size: paired(seen[size].weight, known[size].weight) for size in seen}
         all_votes = _DRIFT_WEIGHT + sum(votes.values())
@@ -122,9 +132,9 @@ class Costs:
 
     def _residual(self, band: int, tokens: int) -> float:
         """A mean over the calibration and the band's measured sizes. Near ones count most."""
-        total, weights = 0.0, _CALIBRATION_WEIGHT
+        total, weights = 0.0, _FAR_WEIGHT
         for (other_band, size), estimate in self.sizes.items():
             if other_band == band:
-                weight = estimate.weight / (1 + math.log(size / tokens) ** 2 / _SMOOTHING)
+                weight = estimate.weight / (1 + math.log(size / tokens) ** 2 / _SMOOTHING) ** 2
                 total, weights = total + weight * estimate.value, weights + weight
         return total / weights

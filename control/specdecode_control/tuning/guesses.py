@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specdecode_control.stats import CONFIDENCE_BINS, Slot
+from specdecode_control.tuning.estimate import paired
 
 Place = tuple[int, int]
 """A depth from 1, and a rank among that depth's nodes from 0."""
 
 _MEMORY_TREES = 200.0
 _PRIOR_TREES = 6.0
+_SHIFT_SIGMAS = 4
+_TREES_AFTER_SHIFT = 1.0
 _BIN = 1 / CONFIDENCE_BINS
 
 
@@ -71,11 +74,14 @@ class Guesses:
     def after(self, slots: Sequence[Slot]) -> "Guesses":
         new = {(slot.depth, slot.rank): slot for slot in slots}
         counts = {}
+        shifted = any(_differs(self.counts.get((d, 0)), new.get((d, 0))) for d in (1, 2, 3))
         for place in {*self.counts, *new}:
             old = self.counts.get(place, _Counts())
             # Depth follows the traffic, so it fades with the root. What a second guess adds
             # changes less, and only probes may measure it.
             share = _share_kept(new.get(place if place[1] else (1, 0)))
+            if shifted:
+                share = min(share, _TREES_AFTER_SHIFT / self.trees)
             counts[place] = old.joined(share, new.get(place))
         return Guesses(counts)
 
@@ -94,6 +100,16 @@ class Guesses:
                 )
                 found[level, rank] = _blend(self.counts.get((level, rank), _Counts()), prior)
         return found
+
+
+def _differs(old: _Counts | None, new: Slot | None) -> bool:
+    """By more than chance explains."""
+    if not (old and new and old.trees):
+        return False
+    before, now = sum(old.right) / old.trees, sum(new.right) / new.trees
+    mean = (sum(old.right) + sum(new.right)) / (old.trees + new.trees)
+    variance = max(mean * (1 - mean), 0.05) / paired(old.trees, new.trees)
+    return (now - before) ** 2 > _SHIFT_SIGMAS**2 * variance
 
 
 def _share_kept(new: Slot | None) -> float:

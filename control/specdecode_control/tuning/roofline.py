@@ -31,5 +31,7 @@ class Roofline:
             mean = statistics.fmean(gaps)
             return sum((gap - mean) ** 2 for gap in gaps), cls(math.exp(mean), knee, sharpness)
 
-        fits = (fit(knee, sharpness) for knee in _KNEES for sharpness in _SHARPNESSES)
+        fits: list[tuple[float, Self]] = [
+            fit(knee, sharpness) for knee in _KNEES for sharpness in _SHARPNESSES
+        ]
         return min(fits, key=lambda each: each[0])[1]

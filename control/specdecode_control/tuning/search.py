@@ -7,8 +7,7 @@ accepted is above r·t. That is its price. Better prices give a better rate, so 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from operator import mul
+from itertools import accumulate, pairwise
 
 from specdecode_control.policy import Band
 from specdecode_control.tuning.costs import Costs, band_of
@@ -16,7 +15,7 @@ from specdecode_control.tuning.guesses import Guesses, Place
 
 # Pruning makes an oversized ceiling nearly free. But each node reserves cache, and is a chance for
 # a wrong confidence to cost time.
-_RENT_PER_NODE = 0.003
+_RENT_PER_NODE = 0.0015
 _ITERATIONS = 3
 _TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
@@ -28,6 +27,10 @@ class Forecast:
     """Tokens a second of one stream."""
     length: float
     """Tokens a step."""
+
+    @property
+    def step_seconds(self) -> float:
+        return self.length / self.rate
 
     @property
     def score(self) -> float:
@@ -52,14 +55,12 @@ class Model:
         self._batch_size = batch_size
         self._ceiling = ceiling
         self._outlooks = guesses.outlooks(ceiling.depth, ceiling.top_k)
-        self.times = [
-            costs.verify(batch_size, batch_size * nodes)
-            for nodes in range(1, ceiling.draft_tokens + 1)
-        ]
+        sizes = range(1, ceiling.draft_tokens + 1)
+        self.times = list(
+            accumulate((costs.verify(batch_size, batch_size * n) for n in sizes), max)
+        )
         """Of the target's pass, by each request's nodes below the root."""
-        rises = [after - before for before, after in pairwise(self.times)]
-        self._extra_times = [_never_falling(rises[:nodes]) for nodes in range(len(self.times))]
-        """For each size of tree, what each of its nodes adds."""
+        self._rises = [after - before for before, after in pairwise(self.times)]
         self.plain_rate = 1 / self.times[0]
 
     def forecast(self, band: Band) -> Forecast:
@@ -80,7 +81,7 @@ class Model:
 
     def priced(self, steps: int, top_k: int, draft_tokens: int, rate: float) -> Band:
         # A paused band's one price serves its probes.
-        extras = self._extra_times[min(max(draft_tokens, 2), len(self.times)) - 1]
+        extras = _never_falling(self._rises[: max(draft_tokens - 1, 1)])
         prices = [round(min(max(rate * extra, 0.01), 1), 2) for extra in extras]
         return Band(
             min_batch_size=band_of(self._batch_size),
@@ -107,9 +108,8 @@ class Model:
             1.0,
             self.times[0] + levels * self._costs.level(self._batch_size, band.top_k),
         )
-        verified = []
         for index, place in enumerate(places[: band.draft_tokens - 1]):
             nodes, right = self._outlooks[place].above(band.price(index))
-            verified.append(nodes)
             length += right
-            yield index + 1, length, seconds + sum(map(mul, verified, self._extra_times[index + 1]))
+            seconds += nodes * self._rises[index]
+            yield index + 1, length, seconds

@@ -10,10 +10,12 @@ from specdecode_control.tuning.search import Forecast, Model
 
 _ENOUGH_STEPS = 12
 _ENOUGH_TREES = 12
-_CLEAR_GAIN = 0.02
+_CLEAR_GAIN = 0.01
 # With few samples the best of many candidates is flattered by chance.
-_GAIN_BY_CHANCE = 0.25
-_PROBE_BUDGET = 0.015
+_GAIN_BY_CHANCE = 0.3
+# The further two settings' step times lie apart, the more an error in the costs matters.
+_COST_DOUBT = 0.06
+_PROBE_BUDGET = 0.008
 _SHORTEST_PROBE_INTERVAL = 6 * PROBE_STEPS
 _STALE_FACTOR = 2.0
 
@@ -93,6 +95,7 @@ def _retune(evidence: Evidence, band: Band, size: int, ceiling: Band) -> tuple[B
     now, best = model.forecast(band), model.best()
     where = f"at batch size {size}"
     margin = _CLEAR_GAIN + _GAIN_BY_CHANCE / math.sqrt(trees + 25)
+    margin += _COST_DOUBT * abs(math.log(best.step_seconds / now.step_seconds))
     if best.score > now.score * (1 + margin) or (band.depth and now.rate < model.plain_rate):
         new = _with_probes(best, model, evidence, size, ceiling)
         verb = "new prices" if describe(new) == describe(band) else describe(new)
@@ -137,7 +140,7 @@ def _with_probes(
         top_k=min(band.top_k + 1, ceiling.top_k),
         draft_tokens=min(2 * band.draft_tokens, ceiling.draft_tokens),
     )
-    plain, step = model.times[0], chosen.length / chosen.rate
+    plain, step = model.times[0], chosen.step_seconds
     drafting = PROBE_STEPS * probes.steps * evidence.costs.level(size, probes.top_k)
     if measured := evidence.costs.probes.get(band.min_batch_size):
         drafting = measured.value * plain
