@@ -28,6 +28,12 @@ _MESSAGE_MODULES = (
 _POSTCARD_BYTES = 504  # Most messages fit beside their length, and take one collective.
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        # Debian 12's Python, 3.11.2, would rebuild a member with getattr, which is refused below.
+        return (type(value), (value.value,)) if isinstance(value, Enum) else NotImplemented
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         found = (
@@ -40,6 +46,11 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not a message between ranks")
 
 
+def _encode(message: object) -> bytes:
+    _Pickler(body := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+    return body.getvalue()
+
+
 def decode(body: bytes) -> Any:
     return _Unpickler(io.BytesIO(body)).load()
 
@@ -48,7 +59,7 @@ def collect(group: Group, message: _Message) -> list[_Message]:
     """Gives rank 0 every rank's message. The others get only their own."""
     if group.size == 1:
         return [message]
-    body = pickle.dumps(message if group.rank else None, pickle.HIGHEST_PROTOCOL)
+    body = _encode(message if group.rank else None)
     cards = [_bytes(card) for card in group.gather(_postcard(body))]
     if group.rank:
         if len(body) > _POSTCARD_BYTES:
@@ -67,7 +78,7 @@ def collect(group: Group, message: _Message) -> list[_Message]:
 def announce(group: Group, message: _Message | None) -> _Message:
     """Gives every rank the message of rank 0."""
     if group.size > 1:
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        body = _encode(message)
         dist.broadcast(card := _postcard(body), 0, group.handle)
         size, start = _open(_bytes(card))
         if size > _POSTCARD_BYTES:
