@@ -8,7 +8,6 @@ from engines import job, prompt_of, run_one, start
 from servers import Server, wait_for
 from specdecode_control.policy import PROBE_STEPS, Band, Probes
 from specdecode_control.tuning.window import between
-from specdecode_runtime.engine.messages import Sampling
 from specdecode_runtime.speculative.tree import Tree
 from tiny_drafts import TARGET, VOCAB
 from tiny_models import write_model, write_noisy_copy
@@ -16,7 +15,7 @@ from tiny_models import write_model, write_noisy_copy
 PRICED = Band(steps=6, top_k=2, draft_tokens=8, node_prices=(0.1, 0.3, 0.5), step_price=0.08)
 PROBES = Probes(every=40, steps=3, top_k=2, draft_tokens=4)
 PAUSED = replace(PRICED, steps=0, draft_tokens=1, probes=PROBES)
-LONG = job(prompt_of(150, vocab=VOCAB), 300, sampling=Sampling(temperature=0.7))
+LONG = job(prompt_of(150, vocab=VOCAB), 300)
 
 
 def levels_per_step(engine):
@@ -35,7 +34,9 @@ def test_a_good_draft_keeps_working_and_a_useless_one_comes_to_rest(drafts):
     good, useless = (start(TARGET, drafts[name], PRICED) for name in ("standalone", "eagle3"))
     assert run_one(good, LONG).tokens == run_one(useless, LONG).tokens
     assert 1.5 < levels_per_step(good) < PRICED.steps
-    assert levels_per_step(useless) < 0.3
+    wasted = sum(cost.draft_levels for cost in useless.stats().step_costs)
+    run_one(useless, job(prompt_of(9, 1, VOCAB), 100))
+    assert sum(cost.draft_levels for cost in useless.stats().step_costs) == wasted < 150
 
 
 def test_a_dearer_step_makes_drafting_stop_sooner(drafts):

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 Claims = Sequence[float]
 """Each source's probability for one token, given its parent. Zero where it has no such guess."""
 
-_LEARNING_RATE = 0.03
+_FIRST_RATE = 0.25
+_LASTING_RATE = 0.03
 _MIN_SHARE = 1e-3
 _MAX_SCORE = 20.0
 
@@ -19,6 +20,14 @@ class _Trust:
 
     slope: float = 1.0
     bias: float = 0.0
+    lessons: int = 0
+
+    def learn(self, odds: float, error: float) -> None:
+        """Quickly at first, so that a useless draft is soon found out."""
+        self.lessons += 1
+        step = error * max(_FIRST_RATE / math.sqrt(self.lessons), _LASTING_RATE)
+        self.slope = max(self.slope + step * odds / (1 + abs(odds) / 2), 0.0)
+        self.bias += 2 * step
 
 
 @dataclass
@@ -32,11 +41,9 @@ class Estimate:
     def learn(self, accepted: int | None) -> None:
         """One gradient step on the log-likelihood of the child that was right, if any was."""
         for child, probability in enumerate(self.probabilities):
-            step = _LEARNING_RATE * ((child == accepted) - probability)
             for trust, odds in zip(self.trusts, self.odds[child], strict=True):
                 if odds is not None:
-                    trust.slope = max(trust.slope + step * odds / (1 + abs(odds) / 2), 0.0)
-                    trust.bias += 2 * step
+                    trust.learn(odds, (child == accepted) - probability)
 
 
 class Calibration:
