@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, so that only the packed copy stays in memory."""
 
+import ctypes
 import math
 import zipfile
 from pathlib import Path
@@ -15,6 +16,13 @@ from specdecode_control.failures import LoadError, Reason
 from specdecode_runtime.checkpoint.source import PICKLE_FILE, weight_files
 
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LIBC = ctypes.CDLL(None)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the holes that temporary copies leave: half as much again as the experts."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
 
 
 def read_pickle(path: Path) -> Any:
@@ -55,6 +63,7 @@ class Weights:
         trace: TracebackType | None,
     ) -> None:
         self._progress.close()
+        _return_freed_memory()
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -68,6 +77,7 @@ class Weights:
                 f"{name} in {self._folder} has shape {list(self.shapes[name])}, "
                 f"but the config calls for {list(shape)}",
             )
+        _return_freed_memory()
         if name in self._unpickled:
             tensor = self._unpickled[name]
         else:  # Opened afresh, so that the mapping goes with the tensor.
