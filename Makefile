@@ -32,7 +32,7 @@ lint: install tools ## Check style, types, imports, the chart and the CRD
 	done
 
 unit: install ## Run the tests that need no cluster
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 e2e: host tools install ## Run the tests on real pods
 	@$(CLUSTER)/test.sh
@@ -55,7 +55,9 @@ crds: install ## Generate the CRD from the resource's types
 	$(BIN)/specdecode-operator crd | tee $(CRD_COPIES) >/dev/null
 
 bench: install ## Measure the published figures
-	$(BIN)/python benchmarks/speculation.py
+	for name in speculation drafters swap scaling soak experts_check overlap; do \
+	  $(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 host:
 	@$(CLUSTER)/host.sh
