@@ -1,6 +1,8 @@
 """`specdecode serve`."""
 
 import logging
+import os
+import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -81,6 +83,8 @@ def serve(
     ] = "info",
 ) -> None:
     """Serve a model over the OpenAI API."""
+    # A container's first process ignores a signal without a handler, and imports take seconds.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     from specdecode_runtime.server import follower, run
 
     async def work() -> None:
