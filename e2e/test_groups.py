@@ -169,6 +169,7 @@ def test_the_one_pod_that_fits_no_node_is_named(name, deploy, tiny):
     message = deployed.wait_for("Degraded", "Unschedulable")["message"]
     (left_over,) = names(pod for pod in deployed.pods() if "nodeName" not in pod["spec"])
     assert message.startswith(f"{left_over}: A pod fits no node")
+    assert "anti-affinity rules. Add what it lacks" in message
 
 
 def test_groups_scale_and_their_children_come_back(deploy):

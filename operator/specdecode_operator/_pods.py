@@ -1,5 +1,6 @@
 """What the operator needs to know about a pod, and why one does not serve."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,6 +10,7 @@ from specdecode_operator._api import names, sources
 from specdecode_operator._api.schema import Json
 
 _PULL_FAILURES = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
+_SCHEDULERS_ASIDES = re.compile(" no new claims to deallocate| preemption:")
 _ALSO_FROM_A_LOST_RANK = ("PodCrashing", Reason.MODEL_UNREADABLE)
 _REMEDIES = {
     Reason.MODEL_NOT_FOUND: "Check spec.model.source, and spec.model.tokenSecretRef if private.",
@@ -95,7 +97,7 @@ def root_problem(pods: Iterable[Pod]) -> Finding | None:
 def _problem(conditions: Json, containers: list[Json]) -> Finding | None:
     scheduled = conditions.get("PodScheduled", {})
     if scheduled.get("reason") == "Unschedulable":
-        why = scheduled.get("message", "").partition(" preemption:")[0]
+        why = _SCHEDULERS_ASIDES.split(scheduled.get("message", ""))[0]
         return Finding(
             "Unschedulable",
             f"A pod fits no node: {why} Add what it lacks, lower spec.resources, or set "
