@@ -29,9 +29,10 @@ def main(model: str = TARGET, draft: str = DRAFT) -> None:
                 swap = background.submit(server.admin.put, "/drafts", json=drafts)
         loading = swap.result().raise_for_status().elapsed.total_seconds()
     gaps = [1000 * (after - before) for before, after in pairwise(arrivals)]
+    usual, longest = statistics.median(gaps[: _SWAP_AT_CHUNK - 1]), max(gaps[_SWAP_AT_CHUNK - 1 :])
     print(
-        f"The draft loaded in {loading:.1f} s. Steps took {statistics.median(gaps[:_SWAP_AT_CHUNK]):.0f} ms "
-        f"before, and the longest from then on {max(gaps[_SWAP_AT_CHUNK - 1 :]):.0f} ms."
+        f"The draft loaded in {loading:.1f} s. Steps took {usual:.0f} ms before, "
+        f"and the longest from then on {longest:.0f} ms."
     )
 
 

@@ -113,20 +113,29 @@ class Policy(Document):
 
     version: Literal[1] = 1
     bands: tuple[Band, ...]
+    candidate_bands: tuple[Band, ...] | None = None
+    """For a candidate draft's turns. Without them it follows `bands`."""
     overlap: Overlap | None = None
     """Needs experts on several ranks."""
     overlap_trial_every: int | None = None
     """One step in so many runs with overlap if it would not have, and without if it would."""
 
     def __post_init__(self) -> None:
-        starts = [band.min_batch_size for band in self.bands]
-        if starts[:1] != [1] or starts != sorted(set(starts)):
-            raise ValueError(f"the bands' minBatchSize must start at 1 and rise, not {starts}")
+        _require_rising(self.bands)
+        if self.candidate_bands is not None:
+            _require_rising(self.candidate_bands)
         if self.overlap_trial_every is not None and self.overlap_trial_every < 2:
             raise ValueError(f"overlapTrialEvery must be 2 or more, not {self.overlap_trial_every}")
 
-    def band_for(self, batch_size: int) -> Band:
-        return next(b for b in reversed(self.bands) if b.min_batch_size <= max(batch_size, 1))
+    def band_for(self, batch_size: int, *, candidate: bool = False) -> Band:
+        bands = (candidate and self.candidate_bands) or self.bands
+        return next(b for b in reversed(bands) if b.min_batch_size <= max(batch_size, 1))
+
+
+def _require_rising(bands: tuple[Band, ...]) -> None:
+    starts = [band.min_batch_size for band in bands]
+    if starts[:1] != [1] or starts != sorted(set(starts)):
+        raise ValueError(f"the bands' minBatchSize must start at 1 and rise, not {starts}")
 
 
 @dataclass(frozen=True, kw_only=True)

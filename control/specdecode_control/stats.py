@@ -61,6 +61,8 @@ class StepCost(Report):
     top_k: int = 1
     prefill: bool
     """Whether these steps also read prompts, on any rank."""
+    catch_up: bool = False
+    """Whether the draft also made up what it had missed during the other draft's turn."""
     probe: bool = False
     splittable: bool = False
     overlapped: bool = False

@@ -101,7 +101,12 @@ def test_a_bad_speculation_flag_is_named(flags, cause):
         SpeculationFlags(**flags).speculation()
 
 
-def test_the_default_is_a_short_ngram_chain_on_a_cpu():
-    speculation = SpeculationFlags().speculation()
+def test_the_default_is_self_tuned_within_ceilings():
+    limits = SpeculationFlags().speculation().limits
+    assert limits.ceiling == Band(steps=8, top_k=4, draft_tokens=16)
+
+
+def test_the_fixed_default_is_a_short_ngram_chain_on_a_cpu():
+    speculation = SpeculationFlags(tuning="fixed").speculation()
     assert speculation.drafts.stable.algorithm is Algorithm.NGRAM
     assert speculation.policies["cpu"].bands == (Band(steps=2, top_k=1, draft_tokens=3),)

@@ -34,6 +34,18 @@ def test_two_drafts_take_turns_and_keep_their_stats_apart(drafts):
         assert committed == steps + stats.acceptance[draft.name].accepted_tokens
 
 
+def test_a_candidate_has_its_own_settings_and_its_catching_up_is_marked(drafts):
+    stable, candidate, engine = drafts["standalone"], drafts["eagle3"], start(TARGET)
+    use(engine, stable, candidate=candidate)
+    engine.speculator.policy = Policy(bands=(TREE,), candidate_bands=(replace(TREE, steps=1),))
+    run_one(engine, LONG)
+    costs = engine.stats().step_costs
+    depths = {(cost.drafter, cost.draft_steps) for cost in costs}
+    assert depths == {(stable.name, TREE.depth), (candidate.name, 1)}
+    catching_up = sum(cost.count for cost in costs if cost.catch_up)
+    assert 0 < catching_up <= sum(cost.count for cost in costs) / 4
+
+
 def test_drafts_that_differ_in_one_setting_have_different_names(drafts):
     model = drafts["standalone"]
     variants = [

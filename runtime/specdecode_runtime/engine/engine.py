@@ -126,6 +126,7 @@ class Engine:
                 batch_size=len(plan),
                 draft_steps=band.depth,
                 top_k=band.top_k,
+                catch_up=self.speculator.catches_up,
                 probe=self.speculator.brief.is_probe,
                 **vars(facts),
                 probes_begun=self.speculator.brief.begins_probe,

@@ -17,6 +17,9 @@ from specdecode_runtime.speculative.patience import Patience
 from specdecode_runtime.speculative.progress import Progress
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
+# Enough to make up for another draft's turn in a few steps, however large the batch.
+_CATCH_UP_TOKENS_A_REQUEST = 8
+
 
 class ModelDrafter(Drafter):
     _catch_up_tokens: int
@@ -74,7 +77,7 @@ class ModelDrafter(Drafter):
 
     def _catch_up(self, plan: Sequence[Work]) -> dict[Work, Span]:
         """Keeps pace with the target, and makes up some of any backlog."""
-        budget = self._catch_up_tokens
+        budget = max(self._catch_up_tokens, _CATCH_UP_TOKENS_A_REQUEST * len(plan))
         chains = {}
         for work in plan:
             request = work.request

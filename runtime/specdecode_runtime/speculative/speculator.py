@@ -40,7 +40,9 @@ class Speculator:
         """The draft whose turn this step is."""
         self.brief = Brief(NO_SPECULATION.bands[0], NO_SPECULATION.bands[0])
         self.judge = Judge()
-        self._agenda = Agenda()
+        self.catches_up = False
+        """Whether this step's draft has yet to make up for the other's turn."""
+        self._agendas = {False: Agenda(), True: Agenda()}
         self._turns = _turns(NO_DRAFTS)
 
     @property
@@ -59,10 +61,15 @@ class Speculator:
 
     def begin_step(self, batch_size: int) -> Band:
         """Gives the bounds of what will be drafted."""
-        self.current = next(self._turns)
-        drafter = self.resident.get(self.current)
-        band = (self.policy if drafter else NO_SPECULATION).band_for(batch_size)
-        self.brief = self._agenda.next(band, bool(drafter and drafter.is_behind))
+        previous, self.current = self.current, next(self._turns)
+        drafter, candidate = self.resident.get(self.current), self.state.active.candidate
+        is_candidate, is_behind = self.current == candidate, bool(drafter and drafter.is_behind)
+        self.catches_up = bool(candidate) and (
+            self.current != previous or (self.catches_up and is_behind)
+        )
+        policy = self.policy if drafter else NO_SPECULATION
+        band = policy.band_for(batch_size, candidate=is_candidate)
+        self.brief = self._agendas[is_candidate].next(band, is_behind)
         return self.brief.drafts
 
     def propose(self, plan: Sequence[Work]) -> list[Tree]:
