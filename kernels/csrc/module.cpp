@@ -9,6 +9,7 @@
 
 #include "ngram.h"
 #include "ops.h"
+#include "stack.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -23,6 +24,10 @@ int64_t* integers(Address address) { return reinterpret_cast<int64_t*>(address);
 
 struct MatrixGroup {
   std::vector<Matrix> members;
+};
+
+struct Stack {
+  std::vector<DenseLayer> layers;
 };
 
 // Fastest first.
@@ -70,6 +75,16 @@ void bind_arguments(nb::module_& m) {
       });
 
   nb::class_<MatrixGroup>(m, "MatrixGroup").def(nb::init<std::vector<Matrix>>());
+
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Address weight, float epsilon) {
+    *self = {floats(weight), epsilon};
+  });
+
+  nb::class_<DenseLayer>(m, "DenseLayer")
+      .def(nb::init<Norm, Norm, Norm, Norm, Matrix, Matrix, Matrix, Matrix, int64_t, int64_t,
+                    int64_t>());
+
+  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<DenseLayer>>());
 
   // Checked once a batch, so that the layers need not.
   nb::class_<Layout>(m, "Layout").def(
@@ -142,6 +157,16 @@ void bind_ops(nb::module_& m) {
              ops.rotate_and_store(floats(qkv), attention, layout, pages);
              ops.attend(floats(qkv), attention, layout, pages, floats(out));
            })
+      .def("layers",
+           [](const Ops& ops, const Stack& stack, size_t begin, size_t end,
+              const Attention& attention, const Layout& layout, Address cache, Format format,
+              int64_t slots, int64_t layer_bytes, Address hidden, Address spare) {
+             for (size_t i = begin; i < end; ++i) {
+               run_layer(ops, stack.layers.at(i), attention, layout, {floats(cache), format, slots},
+                         layer_bytes, floats(hidden), floats(spare));
+             }
+           },
+           nb::call_guard<nb::gil_scoped_release>())
       .def("choose",
            [](const Ops& ops, Address logits, int64_t rows, int64_t vocab, Address ids,
               Address cutoffs, Address keys, int64_t count, float sharpness, Address tokens,

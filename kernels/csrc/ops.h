@@ -7,7 +7,7 @@ namespace specdecode {
 
 enum class Format { f32, bf16, f16, int8 };
 
-// Weights as [panel][input][panel width]. A gated panel holds gate outputs, then their up outputs.
+// Weights in the panels of simd/panels.h. A gated panel holds gate outputs, then their up outputs.
 struct Matrix {
   void* data;
   Format format;

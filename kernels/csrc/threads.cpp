@@ -107,16 +107,20 @@ class Pool {
 };
 
 std::unique_ptr<Pool> pool;
+std::mutex pool_in_use;
 
 }  // namespace
 
 void set_thread_count(int count) {
+  const std::lock_guard lock(pool_in_use);
   if (!pool || pool->threads() != count) pool = std::make_unique<Pool>(count);
 }
 
 void run_in_parallel(int64_t count, int64_t grain, Work work, const void* context) {
   grain = std::max<int64_t>(grain, 1);
-  if (!pool || pool->threads() == 1 || count <= grain) return work(context, 0, count);
+  if (count <= grain) return work(context, 0, count);
+  const std::unique_lock lock(pool_in_use, std::try_to_lock);
+  if (!lock || !pool || pool->threads() == 1) return work(context, 0, count);
   pool->run(count, grain, work, context);
 }
 

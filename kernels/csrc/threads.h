@@ -12,7 +12,7 @@ using Work = void (*)(const void* context, int64_t begin, int64_t end);
 void run_in_parallel(int64_t count, int64_t grain, Work work, const void* context);
 
 // Calls body(begin, end) on ranges of at least `grain` items that cover [0, count).
-// Callers hold the GIL, so there is one at a time.
+// A caller that finds the pool in use does the work alone.
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, const Body& body) {
   const Work work = [](const void* context, int64_t begin, int64_t end) {

@@ -27,6 +27,29 @@ class Attention:
 class MatrixGroup:
     def __init__(self, members: list[Matrix], /) -> None: ...
 
+class Norm:
+    def __init__(self, weight: int, epsilon: float, /) -> None: ...
+
+class DenseLayer:
+    def __init__(
+        self,
+        attention_norm: Norm,
+        mlp_norm: Norm,
+        query_norm: Norm,
+        key_norm: Norm,
+        qkv: Matrix,
+        output: Matrix,
+        gate_and_up: Matrix,
+        down: Matrix,
+        index: int,
+        window: int,
+        first: int,
+        /,
+    ) -> None: ...
+
+class Stack:
+    def __init__(self, layers: list[DenseLayer], /) -> None: ...
+
 class Layout:
     def __init__(
         self,
@@ -106,6 +129,21 @@ class Ops:
         format: Format,
         slots: int,
         out: int,
+        /,
+    ) -> None: ...
+    def layers(
+        self,
+        stack: Stack,
+        begin: int,
+        end: int,
+        attention: Attention,
+        layout: Layout,
+        cache: int,
+        format: Format,
+        slots: int,
+        layer_bytes: int,
+        hidden: int,
+        spare: int,
         /,
     ) -> None: ...
     def choose(

@@ -37,7 +37,8 @@ def test_the_grouped_matmul_matches_the_reference(native, reference, dtype, toke
         inner = kernels.pack_group(ups, dtype, gated=True)(x, members)
         return inner, kernels.pack_group(downs, dtype)(inner, members, weights)
 
-    torch.testing.assert_close(mixture(native), mixture(reference), atol=1e-4, rtol=1e-4)
+    tolerance = 1e-3 if dtype is torch.int8 else 1e-4  # Its inputs are rounded to 16 bits.
+    torch.testing.assert_close(mixture(native), mixture(reference), atol=tolerance, rtol=tolerance)
 
 
 def test_a_token_has_the_same_bits_in_any_batch(kernels):

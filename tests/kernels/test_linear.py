@@ -16,6 +16,7 @@ def test_matches_the_reference_on_awkward_shapes(native, reference, dtype, gated
         (7, 33, 65),
         (13, 100, 31),
         (40, 259, 130),
+        (3, 20, 777),
     ]:
         weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
         bias, x = torch.randn(len(weight)), torch.randn(rows, inputs)
@@ -25,7 +26,8 @@ def test_matches_the_reference_on_awkward_shapes(native, reference, dtype, gated
                 kernels.pack(weight, dtype, gated=gated, **packing)(x, **arguments)
                 for kernels in (native, reference)
             )
-            torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+            tolerance = 5e-4 if dtype is torch.int8 else 1e-4  # Its inputs are rounded to 16 bits.
+            torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -56,6 +58,28 @@ def test_int8_keeps_each_weight_within_half_a_step(kernels):
     weight[7] = 0
     error = (kernels.pack(weight, torch.int8).rows(torch.arange(40)) - weight).abs()
     assert (error <= weight.abs().amax(1, keepdim=True) / 253).all()
+
+
+def test_int8_sums_do_not_overflow_at_the_extremes(native):
+    linear = native.pack(torch.ones(3, 4096), torch.int8)
+    out = linear(torch.tensor([[1.0], [-1e30], [0.0]]).repeat(1, 4096))
+    torch.testing.assert_close(out[:, 0], torch.tensor([4096, -4096e30, 0]))
+
+
+def test_an_outlier_blurs_only_its_own_block_of_int8_inputs(native, reference):
+    weight, x = torch.randn(8, 1024), torch.randn(1, 1024)
+    weight[:, :256], x[0, 5] = 0, 1e6
+    ours, theirs = (kernels.pack(weight, torch.int8)(x) for kernels in (native, reference))
+    torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_faulty_input_spoils_its_own_row_alone(native, dtype, fault):
+    x = torch.randn(3, 300)
+    x[1, 270] = fault
+    finite = native.pack(torch.randn(20, 300), dtype)(x).isfinite()
+    assert finite.all(1).tolist() == finite.any(1).tolist() == [True, False, True]
 
 
 def test_rms_norm_matches_the_reference(native, reference):

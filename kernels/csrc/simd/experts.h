@@ -65,9 +65,10 @@ inline void route(const float* all_logits, int64_t rows, const Routing& routing,
 }
 
 // Sorts the pairs by matrix, so that each matrix is read once, and unsorts the results.
-inline void grouped_linear(const Matrix* members, int64_t count, const float* x, const Pairs& pairs,
-                           float* out) {
-  const int64_t width = members->inputs, outputs = members->outputs;
+template <class T>
+void multiply_grouped(const Matrix* members, int64_t count, const float* x, const Pairs& pairs,
+                      float* out) {
+  const int64_t inputs = members->inputs, width = staged_width<T>(inputs), outputs = members->outputs;
   const int64_t total = pairs.tokens * pairs.fan;
   int64_t used = 0;
   for (int64_t pair = 0; pair < total; ++pair) used += pairs.members[pair] >= 0;
@@ -75,8 +76,8 @@ inline void grouped_linear(const Matrix* members, int64_t count, const float* x,
                                                used * (width + outputs) * sizeof(float)));
   int64_t *busy = starts + count + 1, *place_of_pair = busy + count;
   int64_t* row_at_place = place_of_pair + total;
-  auto* inputs = reinterpret_cast<float*>(row_at_place + used);
-  float* results = inputs + used * width;
+  auto* staged = reinterpret_cast<float*>(row_at_place + used);
+  float* results = staged + used * width;
 
   std::memset(starts, 0, (count + 1) * sizeof(int64_t));
   for (int64_t pair = 0; pair < total; ++pair) {
@@ -100,21 +101,19 @@ inline void grouped_linear(const Matrix* members, int64_t count, const float* x,
     for (int64_t item = begin; item < end; ++item) {
       const int64_t start = starts[busy[item]];
       const Tiling tiling = tiling_of(busy[item]);
-      const auto row_at = [&](int64_t row) { return x + row_at_place[start + row] * width; };
+      const auto row_at = [&](int64_t row) { return x + row_at_place[start + row] * inputs; };
       for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
-        tiling.interleave(tile, width, {}, row_at, inputs + start * width);
+        tiling.stage<T>(tile, inputs, {}, row_at, staged + start * width);
       }
     }
   });
-  with_type(members->format, [&](auto type) {
-    const int64_t groups = group_count(*members);
-    parallel_for(busy_count * groups, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) {
-        const int64_t member = busy[item / groups], start = starts[member];
-        multiply_rows<decltype(type)>(members[member], item % groups, tiling_of(member),
-                                      inputs + start * width, nullptr, results + start * outputs);
-      }
-    });
+  const int64_t groups = group_count(*members);
+  parallel_for(busy_count * groups, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t member = busy[item / groups], start = starts[member];
+      multiply_rows<T>(members[member], item % groups, tiling_of(member), staged + start * width,
+                       nullptr, results + start * outputs);
+    }
   });
 
   const int64_t summed = pairs.weights ? pairs.fan : 1;
@@ -129,6 +128,13 @@ inline void grouped_linear(const Matrix* members, int64_t count, const float* x,
         for (int64_t i = 0; i < outputs; ++i) to[i] += weight * from[i];
       }
     }
+  });
+}
+
+inline void grouped_linear(const Matrix* members, int64_t count, const float* x, const Pairs& pairs,
+                           float* out) {
+  with_type(members->format, [&](auto type) {
+    multiply_grouped<decltype(type)>(members, count, x, pairs, out);
   });
 }
 

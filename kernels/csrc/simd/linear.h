@@ -5,25 +5,21 @@
 #pragma once
 
 #include "../threads.h"
-#include "functions.h"
-#include "panels.h"
+#include "staging.h"
 
 namespace specdecode::ISA {
 
-// A tile's sums stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
-constexpr int kTileSums = kLanes == 16 ? 24 : 12;
-constexpr int kTallestTile = kTileSums / 2;
 // Threads take panels in groups. Reading several at once keeps more cache misses in flight.
 constexpr int kGroupPanels = 2;
 constexpr int64_t kPrefetchBytes = 2048;
 
 struct Tile {
   const Matrix& w;
-  const float* x;  // [input][row]
+  const float* x;  // staged
   const float* residual;
   float* out;
   int64_t panel;
-  const char* ahead;  // weights to prefetch, `ahead_stride` bytes further on for each input
+  const char* ahead;  // weights to prefetch, `ahead_stride` bytes further on for each step
   int64_t ahead_stride;
 };
 
@@ -42,21 +38,25 @@ INLINE void finish(const Tile& tile, int64_t panel, int row, Vec low, Vec high) 
   write(column + kLanes, high);
 }
 
+template <class T, int Panels>
+INLINE void prefetch(const char* ahead, int64_t panel_size) {
+  UNROLL for (int p = 0; p < Panels; ++p) {
+    UNROLL for (size_t line = 0; line < kStepSize<T> * sizeof(T); line += 64) {
+      __builtin_prefetch(ahead + p * panel_size * sizeof(T) + line, 0, 2);
+    }
+  }
+}
+
 template <class T, int Rows, int Panels>
-void multiply_tile(const Tile& tile) {
-  const int64_t inputs = tile.w.inputs, panel_size = inputs * kPanelWidth;
-  const T* weights = static_cast<const T*>(tile.w.data) + tile.panel * panel_size;
+INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows][Panels][2]) {
+  const int64_t inputs = tile.w.inputs, size = panel_size<T>(tile.w);
   const float* x = tile.x;
   const char* ahead = tile.ahead;
-  Vec sums[Rows][Panels][2] = {};
+  Vec sums[Rows][Panels][2] = {};  // indexed only with constants, so that they stay in registers
   for (int64_t i = 0; i < inputs; ++i) {
+    prefetch<T, Panels>(ahead, size);
     Vec low[Panels], high[Panels];
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      UNROLL for (size_t line = 0; line < kPanelWidth * sizeof(T); line += 64) {
-        __builtin_prefetch(ahead + p * panel_size * sizeof(T) + line, 0, 2);
-      }
-      load_panel(weights + p * panel_size, low[p], high[p]);
-    }
+    UNROLL for (int p = 0; p < Panels; ++p) load_panel(weights + p * size, low[p], high[p]);
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Vec input = splat(x[row]);
       UNROLL for (int p = 0; p < Panels; ++p) {
@@ -64,14 +64,52 @@ void multiply_tile(const Tile& tile) {
         sums[row][p][1] = multiply_add(input, high[p], sums[row][p][1]);
       }
     }
-    weights += kPanelWidth, x += Rows, ahead += tile.ahead_stride;
+    weights += kStepSize<T>, x += Rows, ahead += tile.ahead_stride;
   }
-  Vec results[Rows][Panels][2];  // a copy, so that the loop above indexes only with constants
-  UNROLL for (int row = 0; row < Rows; ++row) {
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      results[row][p][0] = sums[row][p][0], results[row][p][1] = sums[row][p][1];
+  UNROLL for (int i = 0; i < Rows * Panels; ++i) {
+    results[i / Panels][i % Panels][0] = sums[i / Panels][i % Panels][0];
+    results[i / Panels][i % Panels][1] = sums[i / Panels][i % Panels][1];
+  }
+}
+
+template <int Rows, int Panels>
+INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)[Rows][Panels][2]) {
+  const int64_t size = panel_size<int8_t>(tile.w);
+  const float* x = tile.x;
+  const char* ahead = tile.ahead;
+  for (int64_t left = step_count<int8_t>(tile.w.inputs); left > 0; left -= kBlockInputs / 2) {
+    const float* scales = x;
+    x += Rows;
+    Ints sums[Rows][Panels][2] = {};
+    for (const float* end = x + lesser<int64_t>(left, kBlockInputs / 2) * Rows; x < end; x += Rows) {
+      prefetch<int8_t, Panels>(ahead, size);
+      Ints low[Panels], high[Panels];
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        low[p] = load_pairs(weights + p * size), high[p] = load_pairs(weights + p * size + kPanelWidth);
+      }
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        const Ints input = read<int32_t>(x + row) + Ints{};
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          accumulate(sums[row][p][0], multiply_pairs(input, low[p]));
+          accumulate(sums[row][p][1], multiply_pairs(input, high[p]));
+        }
+      }
+      weights += kStepSize<int8_t>, ahead += tile.ahead_stride;
+    }
+    UNROLL for (int i = 0; i < Rows * Panels; ++i) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Vec sum = __builtin_convertvector(sums[i / Panels][i % Panels][half], Vec);
+        Vec& result = results[i / Panels][i % Panels][half];
+        result = multiply_add(sum, splat(scales[i / Panels]), result);
+      }
     }
   }
+}
+
+template <class T, int Rows, int Panels>
+void multiply_tile(const Tile& tile) {
+  Vec results[Rows][Panels][2] = {};
+  add_products(tile, static_cast<const T*>(tile.w.data) + tile.panel * panel_size<T>(tile.w), results);
   for (int i = 0; i < Rows * Panels; ++i) {
     const Vec* result = results[i / Panels][i % Panels];
     finish(tile, tile.panel + i % Panels, i / Panels, result[0], result[1]);
@@ -90,47 +128,31 @@ void multiply_group(Tile tile, int rows, int panels) {
   for (int p = 0; p < panels; ++p) {
     multiply_tile<T, Rows, 1>(tile);
     tile.panel += 1;
-    tile.ahead += tile.w.inputs * kPanelWidth * sizeof(T);
+    tile.ahead += panel_size<T>(tile.w) * sizeof(T);
   }
 }
-
-// Rows are shared evenly among tiles, and interleaved so that a tile reads one stream.
-struct Tiling {
-  int64_t rows, tiles = rows <= kTallestTile ? 1 : ceil_div(rows, 6);
-
-  int64_t first_row(int64_t tile) const { return tile * rows / tiles; }
-
-  template <class RowAt>
-  void interleave(int64_t tile, int64_t width, Norm norm, const RowAt& row_at, float* inputs) const {
-    const int64_t first = first_row(tile), height = first_row(tile + 1) - first;
-    float* to = inputs + first * width;
-    if (height == 1) return normalize(row_at(first), width, norm, to);
-    for (int64_t row = 0; row < height; ++row) {
-      normalize(row_at(first + row), width, norm, to + row, height);
-    }
-  }
-};
 
 INLINE int64_t group_count(const Matrix& w) { return ceil_div(panel_count(w), kGroupPanels); }
 
 // All rows by one group of panels.
 template <class T>
-void multiply_rows(const Matrix& w, int64_t group, const Tiling& tiling, const float* inputs,
+void multiply_rows(const Matrix& w, int64_t group, const Tiling& tiling, const float* staged,
                    const float* residual, float* out) {
-  constexpr int64_t kInputBytes = kPanelWidth * sizeof(T);
-  const int64_t panel = group * kGroupPanels, panel_bytes = w.inputs * kInputBytes;
+  constexpr int64_t kStepBytes = kStepSize<T> * sizeof(T);
+  const int64_t steps = step_count<T>(w.inputs);
+  const int64_t panel = group * kGroupPanels, panel_bytes = steps * kStepBytes;
   const int panels = lesser<int64_t>(kGroupPanels, panel_count(w) - panel);
   const char* weights = static_cast<const char*>(w.data) + panel * panel_bytes;
   for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
     // A lone tile prefetches just ahead of itself. Several each fetch a share of the next
     // group, so that memory stays busy while they work on this one from the cache.
-    const int64_t stride = ceil_div(kInputBytes, tiling.tiles);
+    const int64_t stride = ceil_div(kStepBytes, tiling.tiles);
     const char* ahead = tiling.tiles == 1 ? weights + kPrefetchBytes
                                           : weights + kGroupPanels * panel_bytes +
-                                                lesser(tile * stride, kInputBytes - stride) * w.inputs;
+                                                lesser(tile * stride, kStepBytes - stride) * steps;
     const int64_t first = tiling.first_row(tile), at = first * w.outputs;
-    multiply_group<T>({w, inputs + first * w.inputs, residual ? residual + at : nullptr, out + at,
-                       panel, ahead, stride},
+    multiply_group<T>({w, staged + first * staged_width<T>(w.inputs),
+                       residual ? residual + at : nullptr, out + at, panel, ahead, stride},
                       tiling.first_row(tile + 1) - first, panels);
   }
 }
@@ -138,19 +160,20 @@ void multiply_rows(const Matrix& w, int64_t group, const Tiling& tiling, const f
 inline void linear(const Matrix& w, const float* x, int64_t rows, Norm norm, const float* residual,
                    float* out) {
   if (rows == 0) return;
-  const Tiling tiling{rows};
-  auto* inputs = static_cast<float*>(scratch(rows * w.inputs * sizeof(float)));
-  const auto row_at = [&](int64_t row) { return x + row * w.inputs; };
-  parallel_for(tiling.tiles, kValuesPerThread / (6 * w.inputs), [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      tiling.interleave(tile, w.inputs, norm, row_at, inputs);
-    }
-  });
   with_type(w.format, [&](auto type) {
+    using T = decltype(type);
+    const Tiling tiling{rows};
+    auto* staged = static_cast<float*>(scratch(rows * staged_width<T>(w.inputs) * sizeof(float)));
+    const auto row_at = [&](int64_t row) { return x + row * w.inputs; };
+    parallel_for(tiling.tiles, kValuesPerThread / (6 * w.inputs), [&](int64_t begin, int64_t end) {
+      for (int64_t tile = begin; tile < end; ++tile) {
+        tiling.stage<T>(tile, w.inputs, norm, row_at, staged);
+      }
+    });
     const int64_t grain = kValuesPerThread / (rows * w.inputs * kPanelWidth * kGroupPanels);
     parallel_for(group_count(w), grain, [&](int64_t begin, int64_t end) {
       for (int64_t group = begin; group < end; ++group) {
-        multiply_rows<decltype(type)>(w, group, tiling, inputs, residual, out);
+        multiply_rows<T>(w, group, tiling, staged, residual, out);
       }
     });
   });

@@ -11,10 +11,27 @@ INLINE int64_t panel_count(const Matrix& w) {
   return ceil_div(w.outputs, w.gated ? kLanes : kPanelWidth);
 }
 
-// Where a column stands among one input's weights. A bf16 word holds one value of each vector,
-// so that a shift and a mask widen both.
-template <class T> constexpr int place(int column) { return column; }
-template <> constexpr int place<Bf16>(int column) { return column % kLanes * 2 + column / kLanes; }
+// A step is one pass of the inner loop. In int8 it takes two inputs, as the instruction does.
+template <class T> constexpr int kStepInputs = sizeof(T) == 1 ? 2 : 1;
+template <class T> constexpr int kStepSize = kStepInputs<T> * kPanelWidth;
+template <class T> INLINE int64_t step_count(int64_t inputs) {
+  return ceil_div(inputs, kStepInputs<T>);
+}
+template <class T> INLINE int64_t panel_size(const Matrix& w) {
+  return step_count<T>(w.inputs) * kStepSize<T>;
+}
+
+// Where a weight stands in its panel. A bf16 word holds one value of each vector, so that a shift
+// and a mask widen both.
+template <class T> constexpr int64_t place(int64_t input, int column) {
+  return input * kPanelWidth + column;
+}
+template <> constexpr int64_t place<Bf16>(int64_t input, int column) {
+  return input * kPanelWidth + column % kLanes * 2 + column / kLanes;
+}
+template <> constexpr int64_t place<int8_t>(int64_t input, int column) {
+  return input / 2 * kStepSize<int8_t> + column * 2 + input % 2;
+}
 
 template <class T> INLINE void load_panel(const T* from, Vec& low, Vec& high) {
   low = load(from);
@@ -54,14 +71,13 @@ void pack_as(const Matrix& w, const From* rows, const float* bias) {
       if (w.scales) w.scales[panel * kPanelWidth + column] = scales[column];
       if (w.bias) w.bias[panel * kPanelWidth + column] = row < 0 ? 0 : bias[row];
     }
-    To* to = static_cast<To*>(w.data) + panel * w.inputs * kPanelWidth;
+    To* to = static_cast<To*>(w.data) + panel * panel_size<To>(w);
     constexpr int64_t kBlock = 64;  // inputs at a time, so that the scattered writes stay in L1
     for (int64_t start = 0; start < w.inputs; start += kBlock) {
       for (int column = 0; column < kPanelWidth; ++column) {
         for (int64_t i = start; i < lesser(start + kBlock, w.inputs); ++i) {
           const float value = to_float(sources[column][i]);
-          assign(to[i * kPanelWidth + place<To>(column)],
-                 sizeof(To) == 1 ? value / scales[column] : value);
+          assign(to[place<To>(i, column)], sizeof(To) == 1 ? value / scales[column] : value);
         }
       }
     }
@@ -83,11 +99,10 @@ inline void embed(const Matrix& w, const int64_t* ids, int64_t count, float* out
     using T = decltype(type);
     for (int64_t row = 0; row < count; ++row) {
       const int64_t id = ids[row];
-      const T* from = static_cast<const T*>(w.data) + id / kPanelWidth * w.inputs * kPanelWidth +
-                      place<T>(id % kPanelWidth);
+      const T* from = static_cast<const T*>(w.data) + id / kPanelWidth * panel_size<T>(w);
       const float scale = w.scales ? w.scales[id] : 1;
       for (int64_t i = 0; i < w.inputs; ++i) {
-        out[row * w.inputs + i] = to_float(from[i * kPanelWidth]) * scale;
+        out[row * w.inputs + i] = to_float(from[place<T>(i, id % kPanelWidth)]) * scale;
       }
     }
   });
