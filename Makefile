@@ -6,6 +6,7 @@ BIN := .venv/bin
 CLUSTER := e2e/cluster
 CRD := specdecode.dev_specdecodedeployments.yaml
 CRD_COPIES := crds/$(CRD) charts/specdecode/crds/$(CRD)
+BENCHMARKS ?= speed assisted overhead perplexity tuning drafters swap scaling soak experts_check overlap
 NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
 
 .NOTPARALLEL:
@@ -54,8 +55,9 @@ images: ## Build the container images; takes REGISTRY, TAG and TARGETS
 crds: install ## Generate the CRD from the resource's types
 	$(BIN)/specdecode-operator crd | tee $(CRD_COPIES) >/dev/null
 
-bench: install ## Measure the published figures
-	for name in speculation drafters swap scaling soak experts_check overlap; do \
+bench: install ## Measure the published figures; takes BENCHMARKS
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	for name in $(BENCHMARKS); do \
 	  $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

@@ -1,4 +1,5 @@
 """Two real ranks with two-batch overlap on and off, over a fast link and a rate-limited one.
+Then the tuner chooses.
 
 It runs in a network namespace of its own, whose loopback it slows with tc. Needs Linux, iproute2,
 and root or user namespaces. The timeline that it writes opens in Perfetto.
@@ -16,13 +17,14 @@ from pathlib import Path
 import typer
 
 from common import EXPERTS, enter_own_network, limit_loopback, shown
-from specdecode_control.policy import NO_SPECULATION, Overlap
+from specdecode_control.policy import NO_SPECULATION, Limits, Overlap
 from specdecode_runtime.bench.summary import median_ratio
 from specdecode_runtime.checkpoint.source import resolve
 from specdecode_runtime.engine.client import EngineClient
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import Job
 from specdecode_runtime.parallel.settings import Parallelism
+from specdecode_runtime.server.self_tuning import SelfTuner
 
 RANKS = 2
 WANTED_SHARE = 0.45
@@ -39,6 +41,7 @@ TRAFFIC = {
     "prefill of 256 tokens a rank": Traffic(RANKS, 256, 1),
     "decoding of 64 streams a rank": Traffic(64 * RANKS, 1, 3),
 }
+TUNED_TRAFFIC = Traffic(32 * RANKS, 1, 6)
 
 
 def _sent_bytes() -> int:
@@ -46,10 +49,7 @@ def _sent_bytes() -> int:
     return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
 
 
-async def _seconds(engine: EngineClient, traffic: Traffic, seed: int, *, overlap: bool) -> float:
-    await engine.set_policy(
-        replace(NO_SPECULATION, overlap=Overlap(min_tokens=2) if overlap else None)
-    )
+async def _seconds(engine: EngineClient, traffic: Traffic, seed: int) -> float:
     await engine.flush_cache()
     chance = random.Random(seed)
 
@@ -64,10 +64,15 @@ async def _seconds(engine: EngineClient, traffic: Traffic, seed: int, *, overlap
     return time.perf_counter() - started
 
 
-async def _compare(engine: EngineClient, name: str, traffic: Traffic, pairs: int) -> None:
+async def _compare(engine: EngineClient, name: str, traffic: Traffic, pairs: int) -> float:
+    """Gives the slow link's rate."""
+
     async def run(rate: float | None, seed: int, *, overlap: bool = False) -> float:
         limit_loopback(rate)
-        return await _seconds(engine, traffic, seed, overlap=overlap)
+        await engine.set_policy(
+            replace(NO_SPECULATION, overlap=Overlap(min_tokens=2) if overlap else None)
+        )
+        return await _seconds(engine, traffic, seed)
 
     before = _sent_bytes()
     await run(None, 0)
@@ -84,13 +89,31 @@ async def _compare(engine: EngineClient, name: str, traffic: Traffic, pairs: int
     for link in ("slow", "fast"):
         gain = median_ratio([t[link, False] / t[link, True] for t in times])
         print(f"  over the {link} link, overlap gives {shown(gain)} times the throughput")
+    return statistics.median(rates)
+
+
+async def _watch_the_tuner(engine: EngineClient, slow_rate: float) -> None:
+    """The link changes under steady decoding, and the tuner is not told."""
+    await engine.set_policy(NO_SPECULATION)
+    limit_loopback(None)
+    await SelfTuner(engine, Limits(ceiling=NO_SPECULATION.bands[0], tunes_overlap=True)).start()
+    for link, rate, seconds in (("fast", None, 20), ("slow", slow_rate, 40), ("fast", None, 40)):
+        limit_loopback(rate)
+        started, states = time.perf_counter(), []
+        while (now := time.perf_counter() - started) < seconds:
+            state = "on" if engine.stats.policy.overlap else "off"
+            if not states or states[-1][0] != state:
+                states.append((state, now))
+            await _seconds(engine, TUNED_TRAFFIC, round(now))
+        story = ", ".join(f"{state} from {since:.0f} s" for state, since in states)
+        print(f"In {seconds} s on the {link} link, the tuner had overlap {story}.")
 
 
 async def _measure(config: EngineConfig, pairs: int) -> None:
     engine = await EngineClient.start(config)
     try:
-        for name, traffic in TRAFFIC.items():
-            await _compare(engine, name, traffic, pairs)
+        rates = [await _compare(engine, name, each, pairs) for name, each in TRAFFIC.items()]
+        await _watch_the_tuner(engine, rates[-1])
     finally:
         await engine.close()
 

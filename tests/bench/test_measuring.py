@@ -117,3 +117,9 @@ def test_the_command_reports_a_broken_prompt_file(server, tmp_path):
     result = CliRunner().invoke(app, ["bench", f"--url={server.url}", f"--prompts={tmp_path}/bad"])
     assert result.exit_code == 1
     assert "line 2" in result.stderr
+
+
+def test_a_targets_extra_body_joins_its_requests(plainer):
+    target = Target("other", plainer.url, model="any", extra_body={"repeat_penalty": 1.0})
+    asyncio.run(measure([target], Workload(prompts=PROMPTS[:1])))
+    assert {body["repeat_penalty"] for _, body in plainer.seen} == {1.0}

@@ -50,10 +50,16 @@ class Replica:
 def test_overlap_goes_on_above_the_break_even_and_off_when_the_link_gets_fast():
     replica = Replica(tunes_overlap=True)
     assert replica.run(FAST_LINK, 5) is None
-    overlap = replica.run(SLOW_LINK, 40)
+    overlap = replica.run(SLOW_LINK, 10)
     assert 40 < overlap.min_tokens <= 300
     assert 0.4 < overlap.token_distribution_threshold < 0.5
-    assert replica.run(FAST_LINK, 40) is None
+    assert replica.run(FAST_LINK, 10) is None
+
+
+def test_noise_does_not_turn_a_useful_overlap_off():
+    replica = Replica(tunes_overlap=True)
+    replica.run(SLOW_LINK, 3)
+    assert all(replica.run(SLOW_LINK, 1) for _ in range(100))
 
 
 def test_a_slow_link_is_found_within_two_intervals():

@@ -12,6 +12,7 @@ from specdecode_control.tuning.estimate import Estimate, paired
 _MEMORY_PAIRS = 8.0
 _ENOUGH_PAIRS = 2.0
 _CLEAR_GAIN = 0.04
+_SURPRISE = 0.25
 _TRIAL_EVERY_WHILE_UNSURE = 3
 _TRIAL_EVERY = 24
 _LOSS_TO_IMBALANCE = 0.01
@@ -48,9 +49,10 @@ class OverlapEvidence:
             seconds[octave] = seconds.get(octave, 0) + per_token * octave
             if (octave, False) in unpaired and (octave, True) in unpaired:
                 off, on = unpaired.pop((octave, False)), unpaired.pop((octave, True))
-                gains[octave] = gains.get(octave, Estimate()).joined(
-                    math.log(off.value / on.value), paired(off.weight, on.weight), _MEMORY_PAIRS
-                )
+                gain, known = math.log(off.value / on.value), gains.get(octave, Estimate())
+                if abs(gain - known.value) > _SURPRISE:  # The link may have changed, so look again.
+                    known = Estimate(known.value, min(known.weight, _ENOUGH_PAIRS / 2))
+                gains[octave] = known.joined(gain, paired(off.weight, on.weight), _MEMORY_PAIRS)
         return OverlapEvidence(gains, unpaired, seconds)
 
     def saving(self, overlap: Overlap | None) -> float:
@@ -67,7 +69,7 @@ class OverlapEvidence:
         options = [None, *(Overlap(min_tokens=max(octave, 2)) for octave in sorted(sure)[::-1])]
         best = max(options, key=self.saving)
         if self.saving(best) < self.saving(current) + _CLEAR_GAIN:
-            return current
+            return None if self.saving(current) < 0 else current
         if best is None:
             return None
         # A half with the share s hides 2s of what an even split does.

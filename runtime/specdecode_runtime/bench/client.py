@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +31,8 @@ class Target:
     api_key: str | None = field(default=None, repr=False)
     flush_path: str | None = None
     """Gets a POST before each run, for a server that drafts from earlier requests of any salt."""
+    extra_body: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Joins every request, for a server whose defaults differ from the others'."""
     prepare: Callable[[], Awaitable[object]] | None = None
     """Awaited before each run, so that targets can be settings of one server."""
 
@@ -85,6 +87,7 @@ class Client:
     async def complete(self, fields: Json) -> Reply:
         route = "chat/completions" if "messages" in fields else "completions"
         body = fields | {
+            **self.target.extra_body,
             "model": self._model,
             "stream": True,
             "stream_options": {"include_usage": True},

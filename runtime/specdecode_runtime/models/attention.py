@@ -24,19 +24,19 @@ class SelfAttention:
         queries, keys = config.heads * dim, config.kv_heads * dim
         own_queries, own_keys = _channels(parts.own_heads, dim), _channels(parts.own_kv_heads, dim)
         q, k, v = (f"{prefix}.{letter}_proj" for letter in "qkv")
-        self._qkv = parts.linear(
+        self.qkv = parts.linear(
             {q: queries, k: keys, v: keys},
             inputs or config.hidden_size,
             keep={q: own_queries, k: own_keys, v: own_keys},
         )
-        self._output = parts.output_linear(f"{prefix}.o_proj", queries, own_queries)
+        self.output = parts.output_linear(f"{prefix}.o_proj", queries, own_queries)
         norms = None
         if f"{prefix}.q_norm.weight" in parts.weights:
             norms = parts.norm(f"{prefix}.q_norm", dim), parts.norm(f"{prefix}.k_norm", dim)
-        self._layer = AttentionLayer(index, config.windows[index], norms, first)
+        self.layer = AttentionLayer(index, config.windows[index], norms, first)
 
     def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor, attend: Attend) -> Tensor:
-        return self._output(attend(self._qkv(x, norm=norm), self._layer), residual=residual)
+        return self.output(attend(self.qkv(x, norm=norm), self.layer), residual=residual)
 
 
 class LatentAttention:

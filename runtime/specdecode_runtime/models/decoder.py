@@ -2,13 +2,14 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from itertools import pairwise
 
 from torch import Tensor
 
 from specdecode_runtime.cache.storage import KvStorage
 from specdecode_runtime.checkpoint.draft_layout import next_token_layers
 from specdecode_runtime.engine.batch import Batch
-from specdecode_runtime.models.layers import DecoderLayer
+from specdecode_runtime.models.layers import DecoderLayer, stack_of
 from specdecode_runtime.models.linears import scaled
 from specdecode_runtime.models.parts import Parts
 from specdecode_runtime.models.stages import Stages, drain
@@ -44,6 +45,7 @@ class Decoder:
         self._layers = [
             DecoderLayer(parts, f"model.layers.{index}", index) for index in range(config.layers)
         ]
+        self._stack = stack_of(self._layers, self.kernels)
         self.norm = parts.norm("model.norm")
         draft_layers = tuple(f"{name}." for name in next_token_layers(parts.weights.shapes))
         parts.weights.skip(
@@ -56,12 +58,16 @@ class Decoder:
     ) -> Stages[States]:
         attend = self.kernels.plan_attention(self.heads, batch.layout, cache.tensor)
         hidden = self.embedding.rows(batch.token_ids)
-        tapped = {}
-        for index, layer in enumerate(self._layers):
-            if index in taps:
-                tapped[index] = hidden
-            hidden = yield from layer.stages(hidden, attend, channel)
-        return States(hidden, tapped | {len(self._layers): hidden})
+        tapped, count = {}, len(self._layers)
+        for start, end in pairwise([0, *(tap for tap in range(1, count) if tap in taps), count]):
+            if start in taps:
+                tapped[start] = hidden
+            if self._stack:
+                hidden = self._stack(hidden, attend, range(start, end))
+                continue
+            for layer in self._layers[start:end]:
+                hidden = yield from layer.stages(hidden, attend, channel)
+        return States(hidden, tapped | {count: hidden})
 
     def forward(self, batch: Batch, cache: KvStorage) -> States:
         """For a model whose experts are all on this rank."""

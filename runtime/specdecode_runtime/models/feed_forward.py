@@ -24,11 +24,11 @@ def _gate_and_up(parts: Parts, prefix: str, inner: int) -> Linear:
 class Mlp:
     def __init__(self, parts: Parts, prefix: str) -> None:
         inner = parts.config.intermediate_size
-        self._gate_and_up = _gate_and_up(parts, prefix, inner)
-        self._down = parts.output_linear(f"{prefix}.down_proj", inner, parts.tensor.share(inner))
+        self.gate_and_up = _gate_and_up(parts, prefix, inner)
+        self.down = parts.output_linear(f"{prefix}.down_proj", inner, parts.tensor.share(inner))
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._down(self._gate_and_up(x, norm=norm), residual=x)
+        return self.down(self.gate_and_up(x, norm=norm), residual=x)
 
 
 class _ExpertReader:

@@ -1,0 +1,47 @@
+"""What each weight format does to perplexity, on the language reference that ships with Python."""
+
+import math
+import statistics
+from pydoc_data.topics import topics
+
+import typer
+
+from common import TARGET
+from specdecode_runtime.checkpoint.source import resolve
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.engine import Engine
+from specdecode_runtime.engine.messages import Job
+from specdecode_runtime.server.tokenizer import Tokenizer
+
+TOPICS = ("assignment", "exceptions", "execmodel", "objects", "strings", "types")
+TOKENS = 384
+
+
+def _logprobs(config: EngineConfig, texts: list[list[int]]) -> list[float]:
+    engine, logprobs = Engine(config), []
+    for text in texts:
+        engine.add(Job(id="", prompt=text, max_tokens=1, logprobs=0, prompt_logprobs=True))
+        while engine.busy:
+            logprobs += (each.chosen for out in engine.step() for each in out.prompt_logprobs)
+    return logprobs
+
+
+def main(model: str = TARGET) -> None:
+    folder = resolve(model)
+    tokenizer = Tokenizer(folder, ())
+    texts = [tokenizer.encode(topics[name], add_special_tokens=False)[:TOKENS] for name in TOPICS]
+    exact, rounded = (
+        _logprobs(EngineConfig(folder=folder, quantization=each, max_total_tokens=8192), texts)
+        for each in ("none", "int8")
+    )
+    losses = [a - b for a, b in zip(exact, rounded, strict=True)]
+    error = 1.96 * statistics.stdev(losses) / math.sqrt(len(losses))
+    print(
+        f"Over {len(exact)} tokens, perplexity is {math.exp(-statistics.fmean(exact)):.3f} as "
+        f"published and {math.exp(-statistics.fmean(rounded)):.3f} in int8: "
+        f"{math.expm1(statistics.fmean(losses)):+.1%} ± {error:.1%}."
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
