@@ -35,11 +35,12 @@ bool spin_until(const Condition& holds) {
   return false;
 }
 
-// Threads claim ranges as they go, so one that has lost its core holds up no more than its range.
+// Each thread has a share of the items, which it reads as one stream. It claims them a range at a
+// time and then helps the others, so one that has lost its core holds up no more than its range.
 class Pool {
  public:
-  explicit Pool(int threads) : threads_(threads) {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
+  explicit Pool(int threads) : threads_(threads), shares_(threads) {
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
   }
 
   ~Pool() {
@@ -56,28 +57,40 @@ class Pool {
     count_ = count;
     grain_.store(grain, std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
-    unclaimed_ = count;
+    for (int i = threads_ - 1; i >= 0; --i) shares_[i].unclaimed = start_of(i + 1) - start_of(i);
     if (sleepers_ > 0) wake();
-    help();
+    help(0);
     while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
   }
 
  private:
-  // Ranges shrink as the work runs out: long ones stream memory well, short ones even out the end.
-  void help() {
-    for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
-      const int64_t grain = grain_.load(std::memory_order_relaxed);
-      const int64_t size = std::min(left, std::max(grain, left / (2 * threads_)));
-      if (!unclaimed_.compare_exchange_weak(left, left - size)) continue;
-      work_(context_, count_ - left, count_ - left + size);
-      unfinished_ -= size;
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed{0};
+  };
+
+  int64_t start_of(int share) const { return count_ * share / threads_; }
+
+  // Ranges shrink as a share runs out, which evens out the end.
+  void help(int thread) {
+    for (int i = 0; i < threads_; ++i) {
+      const int share = (thread + i) % threads_;
+      std::atomic<int64_t>& unclaimed = shares_[share].unclaimed;
+      int64_t done = 0;
+      for (int64_t left = unclaimed; left > 0; left = unclaimed) {
+        const int64_t size = std::min(left, std::max(grain_.load(std::memory_order_relaxed), left / 4));
+        if (!unclaimed.compare_exchange_weak(left, left - size)) continue;
+        const int64_t begin = start_of(share + 1) - left;
+        work_(context_, begin, begin + size);
+        done += size;
+      }
+      if (done) unfinished_ -= done;
     }
   }
 
-  void serve() {
-    const auto wanted = [&] { return unclaimed_ > 0 || stopping_; };
+  void serve(int thread) {
+    const auto wanted = [&] { return shares_[thread].unclaimed > 0 || stopping_; };
     while (!stopping_) {
-      help();
+      help(thread);
       if (spin_until(wanted)) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;
@@ -92,14 +105,14 @@ class Pool {
   }
 
   const int threads_;
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable alarm_;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   // The job stays in place until `unfinished_` is zero, so whoever holds a claim may read it.
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
-  std::atomic<int64_t> grain_{1};
+  alignas(64) std::atomic<int64_t> grain_{1};
   Work work_ = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;

@@ -38,23 +38,39 @@ INLINE void finish(const Tile& tile, int64_t panel, int row, Vec low, Vec high) 
   write(column + kLanes, high);
 }
 
+// Keeps one stream for each panel ahead of a tile.
 template <class T, int Panels>
-INLINE void prefetch(const char* ahead, int64_t panel_size) {
-  UNROLL for (int p = 0; p < Panels; ++p) {
-    UNROLL for (size_t line = 0; line < kStepSize<T> * sizeof(T); line += 64) {
-      __builtin_prefetch(ahead + p * panel_size * sizeof(T) + line, 0, 2);
+class Prefetcher {
+ public:
+  INLINE Prefetcher(const Tile& tile, const T* weights)
+      : at_(tile.ahead), stride_(tile.ahead_stride), panel_bytes_(panel_size<T>(tile.w) * sizeof(T)),
+        panel_end_(reinterpret_cast<const char*>(weights) + panel_bytes_) {}
+
+  INLINE void step() {
+    // What follows a panel is being read already, so its stream goes on in the next group.
+    if (Panels > 1 && __builtin_expect(at_ == panel_end_, 0)) at_ += (Panels - 1) * panel_bytes_;
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      UNROLL for (size_t line = 0; line < kStepSize<T> * sizeof(T); line += 64) {
+        __builtin_prefetch(at_ + p * panel_bytes_ + line, 0, 2);
+      }
     }
+    at_ += stride_;
   }
-}
+
+ private:
+  const char* at_;
+  const int64_t stride_, panel_bytes_;
+  const char* const panel_end_;
+};
 
 template <class T, int Rows, int Panels>
 INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows][Panels][2]) {
   const int64_t inputs = tile.w.inputs, size = panel_size<T>(tile.w);
   const float* x = tile.x;
-  const char* ahead = tile.ahead;
+  Prefetcher<T, Panels> ahead(tile, weights);
   Vec sums[Rows][Panels][2] = {};  // indexed only with constants, so that they stay in registers
   for (int64_t i = 0; i < inputs; ++i) {
-    prefetch<T, Panels>(ahead, size);
+    ahead.step();
     Vec low[Panels], high[Panels];
     UNROLL for (int p = 0; p < Panels; ++p) load_panel(weights + p * size, low[p], high[p]);
     UNROLL for (int row = 0; row < Rows; ++row) {
@@ -64,7 +80,7 @@ INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows
         sums[row][p][1] = multiply_add(input, high[p], sums[row][p][1]);
       }
     }
-    weights += kStepSize<T>, x += Rows, ahead += tile.ahead_stride;
+    weights += kStepSize<T>, x += Rows;
   }
   UNROLL for (int i = 0; i < Rows * Panels; ++i) {
     results[i / Panels][i % Panels][0] = sums[i / Panels][i % Panels][0];
@@ -76,13 +92,13 @@ template <int Rows, int Panels>
 INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)[Rows][Panels][2]) {
   const int64_t size = panel_size<int8_t>(tile.w);
   const float* x = tile.x;
-  const char* ahead = tile.ahead;
+  Prefetcher<int8_t, Panels> ahead(tile, weights);
   for (int64_t left = step_count<int8_t>(tile.w.inputs); left > 0; left -= kBlockInputs / 2) {
     const float* scales = x;
     x += Rows;
     Ints sums[Rows][Panels][2] = {};
     for (const float* end = x + lesser<int64_t>(left, kBlockInputs / 2) * Rows; x < end; x += Rows) {
-      prefetch<int8_t, Panels>(ahead, size);
+      ahead.step();
       Ints low[Panels], high[Panels];
       UNROLL for (int p = 0; p < Panels; ++p) {
         low[p] = load_pairs(weights + p * size), high[p] = load_pairs(weights + p * size + kPanelWidth);
@@ -90,11 +106,11 @@ INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints input = read<int32_t>(x + row) + Ints{};
         UNROLL for (int p = 0; p < Panels; ++p) {
-          accumulate(sums[row][p][0], multiply_pairs(input, low[p]));
-          accumulate(sums[row][p][1], multiply_pairs(input, high[p]));
+          sums[row][p][0] = multiply_add_pairs(input, low[p], sums[row][p][0]);
+          sums[row][p][1] = multiply_add_pairs(input, high[p], sums[row][p][1]);
         }
       }
-      weights += kStepSize<int8_t>, ahead += tile.ahead_stride;
+      weights += kStepSize<int8_t>;
     }
     UNROLL for (int i = 0; i < Rows * Panels; ++i) {
       UNROLL for (int half = 0; half < 2; ++half) {

@@ -142,31 +142,29 @@ INLINE Ints widen(const int8_t* from) { return __builtin_convertvector(read<Byte
 INLINE Vec load(const Bf16* from) { return Vec(widen(from) << 16); }
 INLINE Vec load(const int8_t* from) { return __builtin_convertvector(widen(from), Vec); }
 
-// Each lane holds two signed 16-bit values. `multiply_pairs` sums their two products.
+// Each lane holds two signed 16-bit values. `multiply_add_pairs` adds both products to a lane's sum.
 #if defined(__AVX512F__)
 INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm512_cvtepi8_epi16(read<__m256i>(from))); }
-INLINE Ints multiply_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 #elif defined(__AVX2__)
 INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
-INLINE Ints multiply_pairs(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 #else
 INLINE Ints load_pairs(const int8_t* from) {
   using Narrow = int8_t __attribute__((vector_size(kLanes * 2)));
   using Wide = int16_t __attribute__((vector_size(kLanes * 4)));
   return Ints(__builtin_convertvector(read<Narrow>(from), Wide));
 }
-INLINE Ints multiply_pairs(Ints a, Ints b) {
-  const auto low = [](Ints v) { return Ints(Words(v) << 16) >> 16; };
-  return low(a) * low(b) + (a >> 16) * (b >> 16);
-}
 #endif
 
-// The empty asm keeps GCC from regrouping integer sums, which would spill them from registers.
-INLINE void accumulate(Ints& sum, Ints term) {
-  sum += term;
+INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sum) {
 #if defined(__AVX2__)
-  asm("" : "+v"(sum));
+  // Given intrinsics, GCC does a tile's multiplications first, and spills its sums to make room.
+  Ints products;
+  asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#else
+  const auto low = [](Ints v) { return Ints(Words(v) << 16) >> 16; };
+  sum += low(a) * low(b) + (a >> 16) * (b >> 16);
 #endif
+  return sum;
 }
 
 // Loads no more than `count` values; the other lanes get `filler`.
