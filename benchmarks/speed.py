@@ -85,7 +85,7 @@ def _report_prefill(model: str, ours: Target, theirs: Target, prompts: Sequence[
         chance, text = random.Random(seed), ""
         while len(tokenizer.encode(text, add_special_tokens=False)) < PREFILL_TOKENS - 12:
             text += f" {chance.choice(words)}"  # The rest is for a tag against prefix caches.
-        texts.append(replace(prompts[0], text=text, messages=[user_message(text)]))
+        texts.append(Prompt(messages=[user_message(text)]))
     results = _run([theirs, ours], Workload(prompts=texts, max_tokens=1, raw=True))
     figures = summarize(results).overall[ours.name]
     print(

@@ -58,6 +58,10 @@ def _measure(streams: int, good: Engine, useless: Engine, jobs: dict[str, list[J
     tuned = {"Auto": Player(good, limits), "Auto, useless draft": Player(useless, limits)}
     totals: dict[str, dict[str, Score]] = defaultdict(lambda: defaultdict(Score))
     with forked(players | tuned) as remotes:
+        # A tuner's first wave is reported apart. Its prompts are each category's last, in turn.
+        mixed = (job for row in zip(*map(reversed, jobs.values()), strict=False) for job in row)
+        wave = [replace(job, max_tokens=load.tokens) for job in islice(cycle(mixed), streams)]
+        cold = race({name: remotes[name] for name in ("plain", *tuned)}, wave)
         for category, group in jobs.items():
             prompts = (replace(job, max_tokens=load.tokens) for job in cycle(group))
             for _ in range(load.waves):
@@ -72,6 +76,7 @@ def _measure(streams: int, good: Engine, useless: Engine, jobs: dict[str, list[J
             name: {key: score.rate / totals["plain"][key].rate for key, score in scores.items()}
             for name, scores in totals.items()
         },
+        "cold_start": {name: cold[name].rate / cold["plain"].rate for name in tuned},
         "estimates": {name: estimate for name, (estimate, _) in reports.items()},
         "changes": {name: changes for name, (_, changes) in reports.items()},
     }
@@ -80,9 +85,12 @@ def _measure(streams: int, good: Engine, useless: Engine, jobs: dict[str, list[J
 def _print(streams: int, result: Json) -> None:
     speedups, estimates = result["speedups"], result["estimates"]
     print(f"\n{streams} at once. Plain decoding gives {result['plain_rate']:.1f} tokens a second.")
-    print(f"{'':20}" + "".join(f"{key:>10}" for key in [*speedups["plain"], "estimated"]))
+    print(f"{'':20}" + "".join(f"{key:>10}" for key in [*speedups["plain"], "estimated", "cold"]))
     for name, row in speedups.items():
-        cells = [*row.values(), *([estimates[name]] if name in estimates else [])]
+        cells = [
+            *row.values(),
+            *([estimates[name], result["cold_start"][name]] if name in estimates else []),
+        ]
         print(f"{name:20}" + "".join(f"{cell:10.3f}" for cell in cells))
     best = max(row["overall"] for name, row in speedups.items() if name not in estimates)
     print(f"Auto gives {speedups['Auto']['overall'] / best:.1%} of the best fixed.", flush=True)
