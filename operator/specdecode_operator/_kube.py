@@ -1,18 +1,26 @@
 """The few calls to the API server, on plain JSON."""
 
 import json
+import logging
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NamedTuple
 
+import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
 from specdecode_operator._api import names
 from specdecode_operator._api.schema import Json
 
+_log = logging.getLogger(__name__)
+
 REQUEST_TIMEOUT_SECONDS = 20
-_APPLY = {"fieldManager": "specdecode-operator", "force": "true"}
+_MANAGER = "specdecode-operator"
+_APPLY = {"fieldManager": _MANAGER, "force": "true"}
+_CONTENT_TYPES = {"PATCH": "application/apply-patch+yaml"}
+_MAX_EVENT_LENGTH = 1024
 
 
 class Kind(NamedTuple):
@@ -27,6 +35,7 @@ class Kind(NamedTuple):
 RESOURCES = Kind(names.API_VERSION, names.PLURAL)
 CONFIG_MAPS = Kind("v1", "configmaps")
 DEPLOYMENTS = Kind("apps/v1", "deployments")
+DISRUPTION_BUDGETS = Kind("policy/v1", "poddisruptionbudgets")
 EVENTS = Kind("v1", "events")
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "networkpolicies")
 PODS = Kind("v1", "pods")
@@ -72,6 +81,28 @@ class Kube:
         path = kind.path(metadata["namespace"], metadata["name"], *subresource)
         return await self._call("PATCH", path, _APPLY, manifest)
 
+    async def record_event(
+        self, resource: Json, reason: str, message: str, *, warning: bool = False
+    ) -> None:
+        """For `kubectl describe`. Status holds the truth, so a lost Event is only logged."""
+        about = {key: resource["metadata"][key] for key in ("namespace", "name", "uid")}
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        event = {
+            "metadata": {"generateName": f"{about['name']}."},
+            "involvedObject": {"apiVersion": names.API_VERSION, "kind": names.KIND, **about},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:_MAX_EVENT_LENGTH],
+            "source": {"component": _MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._call("POST", EVENTS.path(about["namespace"]), {}, event)
+        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+            _log.warning("%s/%s: lost an Event: %r", about["namespace"], about["name"], error)
+
     async def _unless_missing(self, method: str, path: str) -> Json | None:
         try:
             return await self._call(method, path, {})
@@ -81,11 +112,11 @@ class Kube:
             raise
 
     async def _call(
-        self, method: str, path: str, query: Mapping[str, str], patch: Json | None = None
+        self, method: str, path: str, query: Mapping[str, str], body: Json | None = None
     ) -> Json:
         headers = {"Accept": "application/json"}
-        if patch:
-            headers["Content-Type"] = "application/apply-patch+yaml"
+        if body:
+            headers["Content-Type"] = _CONTENT_TYPES.get(method, "application/json")
         _, url, headers, _, _ = await self._client.param_serialize(
             method,
             path,
@@ -94,7 +125,7 @@ class Kube:
             auth_settings=["BearerToken"],
         )
         response = await self._client.call_api(
-            method, url, headers, patch, _request_timeout=REQUEST_TIMEOUT_SECONDS
+            method, url, headers, body, _request_timeout=REQUEST_TIMEOUT_SECONDS
         )
         content = await response.read()  # type: ignore[no-untyped-call]
         if response.status >= HTTPStatus.BAD_REQUEST:

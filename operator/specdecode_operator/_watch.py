@@ -16,6 +16,7 @@ _STALL_SECONDS = 180
 _CHILD_KINDS = (
     _kube.CONFIG_MAPS,
     _kube.DEPLOYMENTS,
+    _kube.DISRUPTION_BUDGETS,
     _kube.NETWORK_POLICIES,
     _kube.PODS,
     _kube.SERVICES,
