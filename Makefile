@@ -9,7 +9,7 @@ CRD_COPIES := crds/$(CRD) charts/specdecode/crds/$(CRD)
 NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
 
 .NOTPARALLEL:
-.PHONY: help install lint unit e2e test demo cluster-up cluster-down images crds bench host tools
+.PHONY: help install lint unit triton-compile e2e test demo cluster-up cluster-down images crds bench host tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -34,10 +34,13 @@ lint: install tools ## Check style, types, imports, the chart and the CRD
 unit: install ## Run the tests that need no cluster
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
+triton-compile: install ## Compile the Triton kernels for three GPU generations; needs no GPU
+	TRITON_INTERPRET=0 $(BIN)/pytest -m compiles --numprocesses=auto --maxprocesses=4 tests/kernels
+
 e2e: host tools install ## Run the tests on real pods
 	@$(CLUSTER)/test.sh
 
-test: lint unit e2e ## All of the three above
+test: lint unit triton-compile e2e ## All of the four above
 
 demo: cluster-up ## Stream an answer from a pod of the local cluster
 	@e2e/kx $(CLUSTER)/demo.sh

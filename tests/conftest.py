@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Triton reads this as it is imported. `make triton-compile` turns it off.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("project", deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("project")

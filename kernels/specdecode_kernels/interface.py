@@ -1,7 +1,8 @@
 """What every back end provides.
 
 All of it is batch-invariant: a row's result has the same bits whatever else is in the batch.
-Activations are fp32 rows; only weights and the KV cache are stored narrower.
+Activations are fp32 rows; only weights and the KV cache are stored narrower. The results of
+attention and of a gated matrix feed only other matrices, so a GPU leaves them in 16 bits.
 """
 
 from collections.abc import Iterable
@@ -70,6 +71,9 @@ class Layout:
 
     A token sees its sequence's KV causally up to the start of the tree. From there on it sees
     entry `tree_start + i` if bit `i` of its ancestors is set; a node is its own ancestor.
+
+    For a CUDA graph, `triton` also takes padding: sequences with no tokens, a page table that is
+    wider than any sequence, and tokens past the last query offset, which store no KV and get zeros.
     """
 
     positions: Tensor

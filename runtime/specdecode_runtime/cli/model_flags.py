@@ -28,9 +28,16 @@ class ModelFlags:
         Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")
     ] = EngineConfig.device
     kernel_backend: Annotated[
-        Literal["auto", "cpu", "reference"],
+        Literal["auto", "cpu", "reference", "triton", "sgl"],
         Option(help="auto takes the fastest that passes its self-check."),
     ] = EngineConfig.kernel_backend
+    no_deterministic: Annotated[
+        bool,
+        Option(
+            "--no-deterministic",
+            help="Takes vendor matmuls and all-reduce. A near-tie may then depend on the batch.",
+        ),
+    ] = False
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="CPU threads.  [default: the container's cores]")
     ] = None
@@ -58,6 +65,7 @@ class ModelFlags:
             context_length=self.context_length,
             device=self.device,
             kernel_backend=self.kernel_backend,
+            deterministic=not self.no_deterministic,
             threads=self.threads,
             max_running_requests=self.max_running_requests,
             max_total_tokens=self.max_total_tokens,

@@ -16,7 +16,9 @@ class EngineConfig:
     quantization: Literal["none", "int8"] = "none"
     context_length: int | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernel_backend: Literal["auto", "cpu", "reference"] = "auto"
+    kernel_backend: Literal["auto", "cpu", "reference", "triton", "sgl"] = "auto"
+    deterministic: bool = True
+    """False takes vendor matmuls and all-reduce, whose results depend on the batch."""
     threads: int | None = None
     """By default, the cores that the cgroup allows, shared among the node's ranks."""
     max_running_requests: int = 64

@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 _SHARED_SETTINGS = (
     "dtype",
     "quantization",
+    "deterministic",
     "context_length",
     "eos_token_ids",
     "max_running_requests",
