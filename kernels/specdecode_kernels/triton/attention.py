@@ -1,0 +1,120 @@
+"""Launches a batch's attention. Grids follow shapes alone, so a CUDA graph can hold them."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specdecode_kernels.interface import AttentionLayer, Heads, Layout
+from specdecode_kernels.triton.attention_kernel import RUN, attend, merge_splits
+from specdecode_kernels.triton.attention_plan import make_plan
+from specdecode_kernels.triton.common import EXACT, blocks, padded
+from specdecode_kernels.triton.kv_write import write_kv
+
+_NO_WINDOW = 1 << 30
+_MOST_PARTIAL_BYTES = 64 << 20  # A batch that needs more fills the GPU without spreading splits.
+_MERGED_CHANNELS = 512
+
+
+class _Tile(NamedTuple):
+    """One for each model, whatever the batch: another would sum in another order."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _tile(width: int, dtype: torch.dtype) -> _Tile:
+    if dtype is torch.float32:
+        return _Tile(16, 32 if width <= 128 else 16, 8, 1)
+    return _Tile(64, 64, 4, 3) if width <= 128 else _Tile(16, 32, 8, 2)
+
+
+def _usable(layout: Layout) -> Layout:
+    names = "positions", "slots", "ancestors", "query_offsets", "tree_starts", "page_table"
+    tensors = {name: getattr(layout, name) for name in names}
+    if wrong := [name for name, tensor in tensors.items() if tensor.dtype is not torch.int64]:
+        raise ValueError(f"the layout's {wrong[0]} must be int64")
+    strided = {name: each.contiguous() for name, each in tensors.items() if each.stride(-1) != 1}
+    return replace(layout, **strided)
+
+
+class Attention:
+    def __init__(self, heads: Heads, layout: Layout, cache: Tensor) -> None:
+        shape = heads.planes, heads.kv, cache.shape[3], heads.dim
+        if cache.shape[1:] != shape or not cache.is_contiguous():
+            raise ValueError(f"expected a contiguous cache with layers of shape {shape}")
+        self._heads, self._layout, self._cache = heads, _usable(layout), cache
+        self._value = heads.latent or heads.dim
+        self._width = padded(self._value, 16)
+        self._tile = _tile(self._width, cache.dtype)
+        self._splits = min(max(128 // heads.kv, 16), 64)
+        self._plan = make_plan(self._layout, heads.query // heads.kv, self._tile.rows)
+
+        longest = layout.page_table.shape[1] * layout.page_size
+        self._spread = max(min(self._splits, blocks(longest, RUN.value)), 1)
+        rows = len(layout.positions) * heads.query
+        if rows * self._spread * self._width * 4 > _MOST_PARTIAL_BYTES:
+            self._spread = 1
+
+    def __call__(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
+        heads, layout, cache, plan = self._heads, self._layout, self._cache, self._plan
+        tile, spread, rows = self._tile, self._spread, len(qkv) * heads.query
+        allocate = cache.new_empty if spread > 1 else cache.new_zeros  # Padding is in no tile.
+        out = allocate(len(qkv), heads.query * self._value)
+        if not rows:
+            return out
+        queries = write_kv(qkv, heads, layer, layout, plan.lasts, cache)
+        places = rows * spread if spread > 1 else 1
+        partials, statistics = qkv.new_empty(places, self._width), qkv.new_empty(places, 2)
+        attend[len(plan.tiles), heads.kv, spread](
+            queries,
+            cache,
+            layout.ancestors,
+            layout.tree_starts,
+            layout.page_table,
+            plan.lasts,
+            plan.paths,
+            plan.tiles,
+            partials,
+            statistics,
+            out,
+            layout.page_table.stride(0),
+            layer.index,
+            cache.shape[3],
+            layer.window or _NO_WINDOW,
+            layer.first,
+            heads.score_scale * math.log2(math.e),
+            KV=heads.kv,
+            GROUP=heads.query // heads.kv,
+            DIM=heads.dim,
+            VALUE=self._value,
+            PAGE=layout.page_size,
+            SPLITS=self._splits,
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            WIDTH=self._width,
+            REST=padded(heads.dim - self._value, 16),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **EXACT,
+        )
+        # With nothing to merge the grid is empty, and a first short prompt still compiles this.
+        at_once = max(_MERGED_CHANNELS // self._width, 1)
+        merge_splits[(blocks(rows, at_once) if spread > 1 else 0,)](
+            partials,
+            statistics,
+            plan.lasts,
+            out,
+            rows,
+            spread,
+            HEADS=heads.query,
+            VALUE=self._value,
+            ROWS=at_once,
+            WIDTH=self._width,
+            **EXACT,
+        )
+        return out

@@ -1,0 +1,73 @@
+"""The `triton` back end. No call reads a tensor on the host, so a CUDA graph can hold any."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from specdecode_kernels.block_scaled import Weight
+from specdecode_kernels.interface import (
+    Attend,
+    Draws,
+    GroupedLinear,
+    Heads,
+    Layout,
+    Linear,
+    Norm,
+    Routing,
+)
+from specdecode_kernels.triton.attention import Attention
+from specdecode_kernels.triton.grouped import TritonGroupedLinear
+from specdecode_kernels.triton.linear import TritonLinear, VendorLinear
+from specdecode_kernels.triton.matrix import pack_matrix, paired, stack_matrices
+from specdecode_kernels.triton.norm import rms_norm
+from specdecode_kernels.triton.routing import route
+from specdecode_kernels.triton.sampling import choose
+
+
+class TritonKernels:
+    name = "triton"
+    keeps_fp8 = True
+
+    def __init__(self, device: torch.device, *, deterministic: bool = True) -> None:
+        self.device = device
+        self._deterministic = deterministic
+
+    def pack(
+        self, weight: Weight, dtype: torch.dtype, *, bias: Tensor | None = None, gated: bool = False
+    ) -> Linear:
+        matrix = pack_matrix(weight, dtype, gated, self.device)
+        if bias is not None:
+            bias = paired(bias.to(self.device, torch.float32), gated)
+        vendor = not self._deterministic and matrix.scales is None
+        return (VendorLinear if vendor else TritonLinear)(matrix, bias, self._narrow)
+
+    def pack_group(
+        self, weights: Iterable[Weight], dtype: torch.dtype, *, gated: bool = False
+    ) -> GroupedLinear:
+        matrices = [pack_matrix(weight, dtype, gated, self.device) for weight in weights]
+        return TritonGroupedLinear(stack_matrices(matrices))
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, bias)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm, torch.float32)
+
+    def plan_attention(self, heads: Heads, layout: Layout, cache: Tensor) -> Attend:
+        return Attention(heads, layout, cache)
+
+    def choose(
+        self,
+        logits: Tensor,
+        draws: Draws,
+        count: int = 1,
+        sharpness: float = 1.0,
+        ids: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return choose(logits, draws, count, sharpness, ids)
+
+    def _narrow(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+        return rms_norm(x, norm, dtype) if norm else x.to(dtype)

@@ -1,0 +1,212 @@
+"""The batch-invariant matmul, with bias, gating and residual in its last step.
+
+A matrix with few outputs is cut along its inputs, at places that depend on its shape alone. With
+few rows each part has programs of its own, and with many one program takes the parts in turn. Both
+add the parts in the same order, so both give the same bits.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specdecode_kernels.block_scaled import BLOCK
+from specdecode_kernels.interface import Norm
+from specdecode_kernels.triton.common import EXACT, INTERPRETED, blocks, dense
+from specdecode_kernels.triton.matmul import activate, product
+from specdecode_kernels.triton.matrix import Matrix, Tile
+
+Narrow = Callable[[Tensor, Norm | None, torch.dtype], Tensor]
+"""Norms rows, if there is a norm, and gives them in the type that a matrix takes."""
+
+_PROGRAMS_WANTED = 256  # About two for each of an H100's multiprocessors.
+_LEAST_INPUTS_IN_A_PART = 512
+_MOST_PARTS = 16
+_WARPS_THAT_LEAVE_ROOM = 512
+_FINISH_ROWS, _FINISH_OUTPUTS = 4, 256
+
+
+@triton.jit
+def _store(results, out, residual, adds, rows, live, block, outputs):
+    places = block * results.shape[1] + tl.arange(0, results.shape[1])
+    at = rows.to(tl.int64)[:, None] * outputs + places[None, :]
+    inside = live[:, None] & (places < outputs)[None, :]
+    if adds:
+        results += tl.load(residual + at, inside, 0.0)
+    tl.store(out + at, results, inside)
+
+
+@triton.jit(do_not_specialize=["count", "adds", "parts", "part_blocks"])
+def _multiply(
+    x,
+    weights,
+    scales,
+    bias,
+    residual,
+    partials,
+    out,
+    count,
+    adds,
+    parts,
+    part_blocks,
+    height,
+    inputs,
+    outputs,
+    CUT: tl.constexpr,
+    SCALING: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+):
+    # Neighbouring programs share their weights, which then cross the memory bus once.
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    live = rows < count
+    x_rows = x + rows.to(tl.int64) * inputs
+    end = (inputs + INPUTS - 1) // INPUTS
+    if CUT:
+        total = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
+        for part in range(tl.program_id(2), parts, tl.num_programs(2)):
+            start = part * part_blocks
+            stop = tl.minimum(start + part_blocks, end)
+            total += product(
+                x_rows, live, weights, scales, columns, height, inputs, start, stop, SCALING, INPUTS
+            )
+    else:
+        total = product(
+            x_rows, live, weights, scales, columns, height, inputs, 0, end, SCALING, INPUTS
+        )
+    sums = tl.trans(total)
+    if CUT and tl.num_programs(2) > 1:
+        at = (tl.program_id(2) * count + rows)[:, None] * height + columns[None, :]
+        tl.store(partials + at, sums, live[:, None] & (columns < height)[None, :])
+    else:
+        results = activate(sums, scales, columns, height, bias, SCALING, GATED)
+        _store(results, out, residual, adds, rows, live, tl.program_id(1), outputs)
+
+
+@triton.jit(do_not_specialize=["count", "adds"])
+def _finish(
+    partials,
+    scales,
+    bias,
+    residual,
+    out,
+    count,
+    adds,
+    height,
+    outputs,
+    PARTS: tl.constexpr,
+    SCALING: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    live = rows < count
+    inside = live[:, None] & (columns < height)[None, :]
+    sums = tl.full((ROWS, OUTPUTS), 0.0, tl.float32)
+    for part in tl.static_range(PARTS):
+        at = (part * count + rows).to(tl.int64)[:, None] * height + columns[None, :]
+        sums += tl.load(partials + at, inside, 0.0).to(tl.float32)
+    results = activate(sums, scales, columns, height, bias, SCALING, GATED)
+    _store(results, out, residual, adds, rows, live, tl.program_id(1), outputs)
+
+
+def _inputs_in_a_part(matrix: Matrix) -> int:
+    wanted = _PROGRAMS_WANTED // blocks(matrix.height, matrix.tiles[0].outputs)
+    parts = max(min(wanted, matrix.inputs // _LEAST_INPUTS_IN_A_PART, _MOST_PARTS), 1)
+    return blocks(matrix.inputs, parts * BLOCK) * BLOCK
+
+
+class TritonLinear:
+    def __init__(self, matrix: Matrix, bias: Tensor | None, narrow: Narrow) -> None:
+        self.outputs, self.inputs = matrix.outputs, matrix.inputs
+        self._matrix, self._bias, self._narrow = matrix, bias, narrow
+        self._part_inputs = _inputs_in_a_part(matrix)
+        self._parts = blocks(matrix.inputs, self._part_inputs)
+        # Stands in for an absent fp32 tensor, since None would be another variant to compile.
+        self._nothing = matrix.values.new_empty(1, dtype=torch.float32)
+        if not INTERPRETED:
+            self._compile()
+
+    def __call__(
+        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        count, matrix = len(x), self._matrix
+        out = x.new_empty(count, self.outputs, dtype=matrix.result_dtype)
+        if residual is not None:
+            residual = dense(residual, (count, self.outputs), torch.float32)
+        if count:
+            x = dense(self._narrow(x, norm, matrix.dtype), (count, self.inputs))
+            self._run(x, residual, out, matrix.tile_for(count))
+        return out
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._matrix.rows(ids)
+
+    def _compile(self) -> None:
+        """Every variant, so that no batch size has to wait for the compiler."""
+        matrix = self._matrix
+        x = self._nothing.new_zeros(1, self.inputs, dtype=matrix.dtype)
+        for tile in matrix.tiles:
+            self._run(x, None, x.new_empty(1, self.outputs, dtype=matrix.result_dtype), tile)
+
+    def _run(self, x: Tensor, residual: Tensor | None, out: Tensor, tile: Tile) -> None:
+        count, matrix = len(x), self._matrix
+        grid = blocks(count, tile.rows), blocks(matrix.height, tile.outputs)
+        spread = self._parts > 1 and grid[0] * grid[1] * tile.warps <= _WARPS_THAT_LEAVE_ROOM
+        partials = self._nothing
+        if spread:
+            partials = partials.new_empty(self._parts, count, matrix.height)
+        _multiply[(*grid, self._parts if spread else 1)](
+            x,
+            matrix.values,
+            matrix.scales,
+            self._bias,
+            self._nothing if residual is None else residual,
+            partials,
+            out,
+            count,
+            int(residual is not None),
+            self._parts,
+            self._part_inputs // tile.inputs,
+            matrix.height,
+            self.inputs,
+            self.outputs,
+            CUT=self._parts > 1,
+            **matrix.options(tile),
+        )
+        if spread:
+            self._add_up(partials, residual, out)
+
+    def _add_up(self, partials: Tensor, residual: Tensor | None, out: Tensor) -> None:
+        (parts, count, height), matrix = partials.shape, self._matrix
+        _finish[blocks(count, _FINISH_ROWS), blocks(height, _FINISH_OUTPUTS)](
+            partials,
+            matrix.scales,
+            self._bias,
+            self._nothing if residual is None else residual,
+            out,
+            count,
+            int(residual is not None),
+            height,
+            self.outputs,
+            PARTS=parts,
+            SCALING=matrix.scaling,
+            GATED=matrix.gated,
+            ROWS=_FINISH_ROWS,
+            OUTPUTS=_FINISH_OUTPUTS,
+            **EXACT,
+        )
+
+
+class VendorLinear(TritonLinear):
+    """cuBLAS, which picks its order of summation by the number of rows. For unscaled weights."""
+
+    def _run(self, x: Tensor, residual: Tensor | None, out: Tensor, tile: Tile) -> None:
+        self._add_up(torch.mm(x, self._matrix.values.T)[None], residual, out)
