@@ -15,7 +15,7 @@ COPY pyproject.toml scripts/requirements.py ./
 RUN python requirements.py operator >operator.txt \
  && python requirements.py torch >torch.txt \
  && python requirements.py runtime >runtime.txt \
- && python requirements.py runtime cuda >cuda.txt
+ && python requirements.py runtime cuda sgl >cuda.txt
 
 
 FROM base AS operator-wheel
@@ -66,8 +66,12 @@ USER 65532:65532
 EXPOSE 8000
 ENTRYPOINT ["specdecode"]
 
-# PyPI's torch brings the CUDA libraries, and NVIDIA's container runtime mounts the driver.
+# PyPI's torch brings Triton and the CUDA libraries. NVIDIA's container runtime mounts the driver.
 FROM base AS runtime-cuda
+# Triton compiles its launcher when it first runs.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
 ARG PIP_NO_INDEX=0
 ARG PIP_FIND_LINKS
 COPY --from=requirements /src/cuda.txt /opt/specdecode/

@@ -10,6 +10,14 @@ settings.register_profile("project", deadline=None, suppress_health_check=[Healt
 settings.load_profile("project")
 
 
+@pytest.fixture
+def interpreted():
+    from interpreter import faithful_interpreter
+
+    with faithful_interpreter():
+        yield
+
+
 @pytest.fixture(scope="session")
 def drafts(tmp_path_factory):
     from tiny_drafts import write_drafts

@@ -1,48 +1,144 @@
 """Picks the back end, once, at start-up."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from specdecode_kernels.interface import Kernels
 from specdecode_kernels.reference.kernels import ReferenceKernels
-from specdecode_kernels.selfcheck import find_mismatch
+from specdecode_kernels.selfcheck import Trial, find_batch_dependence, find_mismatch, gpu_trial
+
+_OLDEST_GPU = 8, 0
 
 
 class BackendUnavailableError(Exception):
     pass
 
 
-def _reference(device: torch.device, threads: int) -> Kernels:
-    torch.set_num_threads(threads)
-    return ReferenceKernels(device)
+@dataclass(frozen=True)
+class _Needs:
+    device: torch.device
+    threads: int
+    dtype: torch.dtype
+    deterministic: bool
 
 
-def _cpu(device: torch.device, threads: int) -> Kernels:
-    if device.type != "cpu":
-        raise BackendUnavailableError(f"the cpu back end does not run on {device.type}")
+_Choice = tuple[Kernels, list[str]]
+
+
+def _reference(needs: _Needs) -> _Choice:
+    torch.set_num_threads(needs.threads)
+    return ReferenceKernels(needs.device), []
+
+
+def _cpu(needs: _Needs) -> _Choice:
+    if needs.device.type != "cpu":
+        raise BackendUnavailableError(f"the cpu back end does not run on {needs.device.type}")
     try:
         from specdecode_kernels.cpu.kernels import CpuKernels
     except ImportError as error:
         raise BackendUnavailableError(f"the cpu back end was not built: {error}") from error
     torch.set_num_threads(1)  # Torch's pool would spin on the cores that ours needs.
-    kernels = CpuKernels(threads)
-    if mismatch := find_mismatch(kernels):
+    kernels = CpuKernels(needs.threads)
+    _require_agreement(kernels, Trial())
+    return kernels, []
+
+
+def _triton(needs: _Needs) -> _Choice:
+    with _starting_on_gpu("triton", needs):
+        from specdecode_kernels.triton.kernels import TritonKernels
+
+        kernels = TritonKernels(needs.device, deterministic=needs.deterministic)
+        _check_on_gpu(kernels, needs)
+    return kernels, []
+
+
+def _sgl(needs: _Needs) -> _Choice:
+    with _starting_on_gpu("sgl", needs):
+        from specdecode_kernels.sgl.kernels import OPERATIONS, SglKernels
+
+        try:
+            library = importlib.import_module("sgl_kernel")
+        except ImportError as error:
+            raise BackendUnavailableError(
+                "the sgl back end needs sglang-kernel and the torch that it pins; "
+                f"install specdecode[sgl] ({error})"
+            ) from error
+        kernels = SglKernels(library, needs.device, deterministic=needs.deterministic)
+        lack = f"sglang-kernel {library.__version__} has no {', '.join(kernels.missing)}"
+        if len(kernels.missing) == len(OPERATIONS):
+            raise BackendUnavailableError(lack)
+        _check_on_gpu(kernels, needs)
+    return kernels, [f"{lack}, so Triton does that work"] if kernels.missing else []
+
+
+@contextmanager
+def _starting_on_gpu(name: str, needs: _Needs) -> Iterator[None]:
+    try:
+        from specdecode_kernels.triton.common import INTERPRETED
+
+        device = needs.device
+        if device.type != "cuda" and not INTERPRETED:
+            raise BackendUnavailableError(
+                f"the {name} back end needs a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
+            )
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+            raise BackendUnavailableError(
+                f"the {name} back end needs compute capability 8.0 or above, "
+                f"which the {torch.cuda.get_device_name(device)} lacks"
+            )
+        torch.set_num_threads(needs.threads)
+        yield
+    except BackendUnavailableError:
+        raise
+    except Exception as error:  # Such as no Triton, no C compiler, or too old a driver.
+        raise BackendUnavailableError(f"the {name} back end failed to start: {error!r}") from error
+
+
+def _check_on_gpu(kernels: Kernels, needs: _Needs) -> None:
+    real = needs.device.type == "cuda"
+    trial = gpu_trial(needs.dtype, small=not real)
+    _require_agreement(kernels, trial)
+    # The order of summation is the compiler's and the tensor cores' to keep, so it is tried here.
+    if real and needs.deterministic and (name := find_batch_dependence(kernels, trial)):
+        raise BackendUnavailableError(
+            f"{kernels.name}'s {name} depends on the batch on this GPU; "
+            "--no-deterministic would accept that"
+        )
+
+
+def _require_agreement(kernels: Kernels, trial: Trial) -> None:
+    if mismatch := find_mismatch(kernels, trial):
         raise BackendUnavailableError(f"{kernels.name} disagrees with the reference on {mismatch}")
-    return kernels
 
 
-_BACKENDS: dict[str, Callable[[torch.device, int], Kernels]] = {
+_BACKENDS: dict[str, Callable[[_Needs], _Choice]] = {
     "cpu": _cpu,
     "reference": _reference,
+    "sgl": _sgl,
+    "triton": _triton,
 }
 
 
-def select_kernels(name: str, device: torch.device, threads: int) -> tuple[Kernels, list[str]]:
-    """The kernels, and why any faster ones were passed over. Only `auto` falls back."""
+def select_kernels(
+    name: str,
+    device: torch.device,
+    threads: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    deterministic: bool = True,
+) -> _Choice:
+    """The kernels, and why any faster ones were passed over. Only `auto` falls back.
+
+    A GPU back end checks itself in `dtype` alone, since each type takes time to compile.
+    """
+    needs = _Needs(device, threads, dtype, deterministic)
     if name != "auto":
-        return _BACKENDS[name](device, threads), []
+        return _BACKENDS[name](needs)
     try:
-        return _cpu(device, threads), []
+        return (_triton if device.type == "cuda" else _cpu)(needs)
     except BackendUnavailableError as error:
-        return _reference(device, threads), [f"{error}, so the slow reference kernels are in use"]
+        return _reference(needs)[0], [f"{error}, so the slow reference kernels are in use"]

@@ -1,66 +1,192 @@
-"""A quick comparison of a back end with the reference, run at start-up."""
+"""Compares a back end with the reference, and with itself in other batches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from specdecode_kernels.block_scaled import BLOCK, BlockScaled, Fp8Kernels
 from specdecode_kernels.interface import (
     AttentionLayer,
     Draws,
     Heads,
     Kernels,
     Layout,
+    Linear,
     Norm,
     Routing,
 )
 from specdecode_kernels.reference.kernels import ReferenceKernels
 
-_WIDTH, _HEAD_DIM = 72, 64
+_PAGE_SIZE = 16
+_ROWS = 5
+_BATCH_SIZES = 1, 7, 40, 300
+# A root with two children, of which the second has two of its own.
+_ANCESTORS, _DEPTHS, _PATH = (0b1, 0b11, 0b101, 0b1101, 0b10101), (0, 1, 1, 2, 2), (0, 2, 4)
 
 
-def find_mismatch(kernels: Kernels) -> str | None:
-    """The name of the first operation that disagrees with the reference."""
-    expected = _exercise(ReferenceKernels(kernels.device))
-    for name, result in _exercise(kernels).items():
-        if not torch.allclose(result.float(), expected[name].float(), rtol=1e-3, atol=1e-3):
-            return name
-    return None
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """The shapes and types to try. By default, a few milliseconds' work for a CPU."""
+
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+    """Of the weights. float8_e4m3fn stands for block-scaled ones."""
+    dtype: torch.dtype = torch.float32
+    """Of the KV cache, and of the rows that meet block-scaled weights."""
+    tolerance: float = 1e-3
+    """Of the largest error, as a share of the largest result."""
+    inputs: int = 72
+    outputs: int = 50
+    experts: int = 6
+    expert_outputs: int = 20
+    expert_dtype: torch.dtype = torch.bfloat16
+    routings: tuple[Routing, ...] = (Routing(chosen=2),)
+    query_heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 64
+    latent: int = 0
+    window: int = 0
+    context: int = 14
+    """The keys before the tree."""
+    vocab: int = 99
 
 
-def _exercise(kernels: Kernels) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(kernels.device)
-
-    def integers(*values: object) -> Tensor:
-        return torch.tensor(values, device=kernels.device)
-
-    x, norm = random(5, _WIDTH), Norm(random(_WIDTH), 1e-5)
-    results = {"rms_norm": kernels.rms_norm(x, norm)}
-    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int8):
-        linear = kernels.pack(random(100, _WIDTH) / 8, dtype, bias=random(100), gated=True)
-        results[f"linear in {dtype}"] = linear(x, norm=norm, residual=random(5, 50))
-
-    experts, weights = kernels.route(random(5, 6), Routing(chosen=2))
-    group = kernels.pack_group([random(20, _WIDTH) / 8 for _ in range(6)], torch.bfloat16)
-    results |= {"route": experts, "grouped linear": group(x, experts, weights)}
-
-    # Two prompt tokens, then a root with two children.
-    layout = Layout(
-        positions=integers(0, 1, 2, 3, 3),
-        slots=integers(4, 5, 6, 7, 0),
-        ancestors=integers(0, 0, 0b001, 0b011, 0b101),
-        query_offsets=integers(0, 5),
-        kv_lengths=integers(5),
-        tree_starts=integers(2),
-        page_table=integers([1, 0]),
-        page_size=4,
+def gpu_trial(dtype: torch.dtype, *, small: bool = False) -> Trial:
+    """Rows are rounded to the weights' type there. Unless small, it reaches every split."""
+    trial = Trial(
+        dtypes=(dtype,),
+        dtype=torch.bfloat16 if dtype is torch.int8 else dtype,
+        tolerance=1e-3 if dtype is torch.float32 else 4e-2,
+        outputs=48,
+        expert_dtype=dtype,
+        routings=(Routing(chosen=2), Routing(chosen=2, sigmoid=True, scale=2.5)),
     )
-    heads = Heads(4, 2, _HEAD_DIM, random(4, _HEAD_DIM))
-    attend = kernels.plan_attention(heads, layout, random(1, 2, 2, 8, _HEAD_DIM))
-    results["attention"] = attend(random(5, 8 * _HEAD_DIM), AttentionLayer(0))
+    if small:
+        return trial
+    return replace(
+        trial, inputs=2048, outputs=2048, query_heads=8, head_dim=128, context=510, vocab=9000
+    )
 
-    cutoffs = torch.tensor([[0.0, 0.8], [1.0, 0.9], [0.0, 0.01]], device=kernels.device)
-    draws = Draws(cutoffs, integers([0, 50], [1, 2], [3, 4]))
-    results["choose"], _ = kernels.choose(random(2, 99), draws, count=3)
-    return results
+
+def find_mismatch(kernels: Kernels, trial: Trial) -> str | None:
+    """The name of the first operation that disagrees with the reference."""
+    errors = measure_errors(kernels, trial)
+    return next((name for name, error in errors.items() if not error <= trial.tolerance), None)
+
+
+def measure_errors(kernels: Kernels, trial: Trial) -> dict[str, float]:
+    """For each operation. A wrong token or expert is an infinite error."""
+    expected = dict(_Exercise(ReferenceKernels(torch.device("cpu")), trial).results())
+    errors = {}
+    for name, result in _Exercise(kernels, trial).results():
+        error = float((result.cpu() - expected[name]).abs().max() / expected[name].abs().max())
+        errors[name] = error if result.is_floating_point() or not error else math.inf
+    return errors
+
+
+def find_batch_dependence(kernels: Kernels, trial: Trial) -> str | None:
+    """The name of the first operation that gives a row other bits in another batch."""
+    pairs = _Exercise(kernels, trial).pairs()
+    return next((name for name, one, other in pairs if not torch.equal(one, other)), None)
+
+
+class _Exercise:
+    """Gives every back end the same inputs."""
+
+    def __init__(self, kernels: Kernels, trial: Trial) -> None:
+        self._kernels, self._trial = kernels, trial
+        self._generator = torch.Generator().manual_seed(0)
+        self._norm = Norm(self._random(trial.inputs), 1e-5)
+        self._group = kernels.pack_group(
+            (self._weight(trial.expert_outputs) for _ in range(trial.experts)), trial.expert_dtype
+        )
+        keys, dim = trial.context + _ROWS, trial.head_dim
+        rotation = self._random(keys, dim - trial.latent) * 0.7
+        self._heads = heads = Heads(
+            trial.query_heads, trial.kv_heads, dim, rotation, latent=trial.latent
+        )
+        self._pages = torch.randperm(keys // _PAGE_SIZE + 1, generator=self._generator).tolist()
+        slots = len(self._pages) * _PAGE_SIZE
+        self._cache = self._random(1, heads.planes, heads.kv, slots, dim).to(trial.dtype)
+        self._qkv_width = (heads.query + heads.planes * heads.kv) * dim
+
+    def results(self) -> Iterator[tuple[str, Tensor]]:
+        kernels, trial, norm = self._kernels, self._trial, self._norm
+        x = self._random(_ROWS, trial.inputs)
+        yield "rms_norm", kernels.rms_norm(x, norm)
+        for dtype in trial.dtypes:
+            residual = self._random(_ROWS, trial.outputs)
+            yield f"linear in {dtype}", self._linear(dtype, True)(x, norm=norm, residual=residual)
+        for routing in trial.routings:
+            bias = self._random(trial.experts) / 4 if routing.sigmoid else None
+            experts, weights = kernels.route(self._random(_ROWS, trial.experts), routing, bias)
+            name = f"route by {'sigmoid' if routing.sigmoid else 'softmax'}"
+            yield from ((name, experts), (f"weights of {name}", weights))
+        yield "grouped linear", self._group(x, experts, weights)
+        qkv = self._random(2 + _ROWS, self._qkv_width)
+        yield "attention", self._attend(qkv, trial.context - 2, self._cache, tree=True)
+        cutoffs = torch.tensor([[0.0, 0.8], [1.0, 0.9], [0.0, 0.01]], device=kernels.device)
+        draws = Draws(cutoffs, self._integers([[0, 50], [1, 2], [3, 4]]))
+        tokens, shares = kernels.choose(self._random(2, trial.vocab), draws, count=3)
+        yield from (("choose", tokens), ("choose's shares", shares))
+
+    def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        trial, norm = self._trial, self._norm
+        *sizes, most = _BATCH_SIZES
+        x, logits = self._random(most, trial.inputs), self._random(most, trial.experts)
+        for dtype in trial.dtypes:
+            linear = self._linear(dtype, False)
+            whole = linear(x, norm=norm)
+            for size in sizes:
+                yield f"linear in {dtype}", linear(x[-size:], norm=norm), whole[-size:]
+        whole = self._group(x, *self._kernels.route(logits, trial.routings[-1]))
+        for size in sizes:
+            part = self._group(x[-size:], *self._kernels.route(logits[-size:], trial.routings[-1]))
+            yield "grouped linear", part, whole[-size:]
+
+        qkv = self._random(_ROWS, self._qkv_width)
+        tree = self._attend(qkv, trial.context, self._cache.clone(), tree=True)[list(_PATH)]
+        cache, path = self._cache.clone(), qkv[list(_PATH)]
+        yield "attention in a prompt", self._attend(path, trial.context, cache), tree
+        steps = [self._attend(row[None], at, cache) for at, row in enumerate(path, trial.context)]
+        yield "attention in a decode", torch.cat(steps), tree
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._kernels.device)
+
+    def _integers(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, device=self._kernels.device)
+
+    def _weight(self, outputs: int) -> Tensor:
+        return self._random(outputs, self._trial.inputs) / math.sqrt(self._trial.inputs)
+
+    def _linear(self, dtype: torch.dtype, gated: bool) -> Linear:
+        kernels, height = self._kernels, self._trial.outputs * (1 + gated)
+        weight, bias = self._weight(height), self._random(height)
+        if dtype is not torch.float8_e4m3fn:
+            return kernels.pack(weight, dtype, bias=bias, gated=gated)
+        scales = self._random(height, math.ceil(self._trial.inputs / BLOCK)).abs() / 1000
+        scaled = BlockScaled((weight * 1000).clamp(-448, 448).to(dtype), scales)
+        if isinstance(kernels, Fp8Kernels):
+            return kernels.pack(scaled, self._trial.dtype, bias=bias, gated=gated)
+        return kernels.pack(scaled.widened(), torch.float32, bias=bias, gated=gated)
+
+    def _attend(self, qkv: Tensor, cached: int, cache: Tensor, tree: bool = False) -> Tensor:
+        """One sequence, whose last tokens may be the tree."""
+        end, nodes = cached + len(qkv), _ROWS * tree
+        chain = range(cached, end - nodes)
+        entries = [divmod(entry, _PAGE_SIZE) for entry in range(cached, end)]
+        layout = Layout(
+            positions=self._integers([*chain, *(chain.stop + depth for depth in _DEPTHS[:nodes])]),
+            slots=self._integers([self._pages[page] * _PAGE_SIZE + at for page, at in entries]),
+            ancestors=self._integers([*(0 for _ in chain), *_ANCESTORS[:nodes]]),
+            query_offsets=self._integers([0, len(qkv)]),
+            kv_lengths=self._integers([end]),
+            tree_starts=self._integers([chain.stop]),
+            page_table=self._integers([self._pages]),
+            page_size=_PAGE_SIZE,
+        )
+        attend = self._kernels.plan_attention(self._heads, layout, cache)
+        return attend(qkv.clone(), AttentionLayer(0, self._trial.window))

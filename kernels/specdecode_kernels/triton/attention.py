@@ -14,6 +14,8 @@ from specdecode_kernels.triton.common import EXACT, blocks, padded
 from specdecode_kernels.triton.kv_write import write_kv
 
 _NO_WINDOW = 1 << 30
+_PROGRAMS_WANTED = 128  # For one long sequence.
+_FEWEST_SPLITS, _MOST_SPLITS = 16, 64
 _MOST_PARTIAL_BYTES = 64 << 20  # A batch that needs more fills the GPU without spreading splits.
 _MERGED_CHANNELS = 512
 
@@ -51,7 +53,7 @@ class Attention:
         self._value = heads.latent or heads.dim
         self._width = padded(self._value, 16)
         self._tile = _tile(self._width, cache.dtype)
-        self._splits = min(max(128 // heads.kv, 16), 64)
+        self._splits = min(max(_PROGRAMS_WANTED // heads.kv, _FEWEST_SPLITS), _MOST_SPLITS)
         self._plan = make_plan(self._layout, heads.query // heads.kv, self._tile.rows)
 
         longest = layout.page_table.shape[1] * layout.page_size

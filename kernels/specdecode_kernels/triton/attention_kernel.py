@@ -86,7 +86,8 @@ def _turns_before(block, split, SPLITS: tl.constexpr, KEYS: tl.constexpr):
 @triton.jit
 def _numbers(turn, split, SPLITS: tl.constexpr, KEYS: tl.constexpr):
     STRIDE: tl.constexpr = RUN // KEYS
-    return (turn // STRIDE * SPLITS + split) * RUN + turn % STRIDE * KEYS + tl.arange(0, KEYS)
+    others = turn // STRIDE * (SPLITS - 1) + split  # The other splits' runs before this one.
+    return others * RUN + turn * KEYS + tl.arange(0, KEYS)
 
 
 @triton.jit(

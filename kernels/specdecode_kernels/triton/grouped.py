@@ -95,7 +95,7 @@ def _mix(results, members, weights, out, fan, outputs, BLOCK: tl.constexpr):
     total = tl.full((BLOCK,), 0.0, tl.float32)
     for pair in tl.range(token * fan, (token + 1) * fan, loop_unroll_factor=4):
         named = tl.load(members + pair) >= 0
-        row = tl.load(results + pair * outputs + places, (places < outputs) & named, 0.0)
+        row = tl.load(results + pair * outputs + places, places < tl.where(named, outputs, 0), 0.0)
         total += row.to(tl.float32) * tl.where(named, tl.load(weights + pair), 0.0)
     tl.store(out + token * outputs + places, total, places < outputs)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specdecode_control.failures import LoadError, Reason
+from specdecode_kernels.block_scaled import BLOCK
 from specdecode_runtime.checkpoint.families import FAMILIES, Experts, Family, Latent, Multipliers
 from specdecode_runtime.checkpoint.source import CONFIG_FILE, read_json
 
@@ -60,13 +61,24 @@ def _family(raw: dict[str, Any]) -> Family:
     return FAMILIES[names[0]]
 
 
+def _unsupported_method(quantization: Any) -> str | None:
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method != "fp8":
+        return str(method or quantization)
+    if (size := quantization.get("weight_block_size")) != [BLOCK, BLOCK]:
+        return f"fp8 in blocks of {size}" if size else "fp8 with no blocks"
+    if quantization.get("activation_scheme", "dynamic") != "dynamic":
+        return "fp8 with fixed activation scales"
+    return None
+
+
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    quantization = raw.get("quantization_config") or raw.get("quantization")
+    if quantization and (method := _unsupported_method(quantization)):
         raise LoadError(
             Reason.MODEL_UNSUPPORTED,
-            f"checkpoints quantized with {method or quantization} are not supported; "
-            "use the unquantized model, with int8 quantization if memory is short",
+            f"checkpoints quantized with {method} are not supported; use one in fp8 with blocks "
+            f"of {BLOCK} x {BLOCK}, or the unquantized one with int8 quantization",
         )
     if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise LoadError(Reason.MODEL_UNSUPPORTED, f"the activation {activation} is not supported")

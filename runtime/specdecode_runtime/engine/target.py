@@ -1,19 +1,23 @@
 """Loads this rank's share of the model that is served, and sizes its KV cache."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from specdecode_control.failures import LoadError, Reason
 from specdecode_kernels.backends import BackendUnavailableError, select_kernels
+from specdecode_kernels.interface import Kernels
 from specdecode_runtime.cache.pages import PagePool
 from specdecode_runtime.cache.storage import KvStorage, bytes_per_token
 from specdecode_runtime.checkpoint.config import ModelConfig, read_config
 from specdecode_runtime.checkpoint.weights import Weights
+from specdecode_runtime.engine.cache_size import affordable_tokens
 from specdecode_runtime.engine.config import EngineConfig
-from specdecode_runtime.engine.resources import spare_memory, usable_cores
+from specdecode_runtime.engine.resources import usable_cores
 from specdecode_runtime.models.decoder import Decoder
 from specdecode_runtime.models.parts import Parts, storage_dtype, why_not_split
 from specdecode_runtime.parallel.dispatch import Dispatcher, Traffic
@@ -34,10 +38,6 @@ _SHARED_SETTINGS = (
     "chunked_prefill_size",
     "prefix_cache",
 )
-# The rest is for activations, and for two drafts with their KV while one replaces the other.
-_SHARE_OF_SPARE_MEMORY = {"cpu": 0.4, "cuda": 0.6}
-# The prefix cache fills whatever it is given, and a CPU serves few requests at once.
-_ENOUGH_FOR_A_CPU = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,13 @@ class Target:
 
     @property
     def slots(self) -> int:
-        return self.pool.total * self.pool.page_size
+        """The page after the pool's last is for padding to write to."""
+        return (self.pool.total + 1) * self.pool.page_size
 
 
 def load_target(config: EngineConfig, ranks: Ranks) -> Target:
     """All ranks return, or all raise a LoadError."""
+    ranks = replace(ranks, tensor=replace(ranks.tensor, deterministic=config.deterministic))
     with failing_together(ranks.everyone):
         model_config = read_config(config.folder)
         context = _context_length(config, model_config)
@@ -85,7 +87,9 @@ def load_target(config: EngineConfig, ranks: Ranks) -> Target:
         _log.warning("%s", fallback)
 
     token_bytes = bytes_per_token(model_config.layers, model.heads, dtype)
-    tokens = config.max_total_tokens or _affordable_tokens(config, ranks, context, token_bytes)
+    tokens = config.max_total_tokens or affordable_tokens(
+        config, model_config, ranks, context, token_bytes
+    )
     [tokens] = min(ranks.everyone.numbers(tokens))  # Ranks that share requests share page numbers.
     pool = PagePool(tokens // config.page_size, config.page_size)
     slots = pool.total * pool.page_size
@@ -97,7 +101,9 @@ def load_target(config: EngineConfig, ranks: Ranks) -> Target:
         )
     if slots < context:
         _log.warning("the KV cache limits the context length to %d of %d tokens", slots, context)
-    cache = KvStorage(model_config.layers, model.heads, slots, dtype)
+    size = f"a KV cache of {slots} tokens ({slots * token_bytes / 2**30:.1f} GiB)"
+    with failing_together(ranks.everyone), _fitting(size, "lower --max-total-tokens"):
+        cache = KvStorage(model_config.layers, model.heads, slots + pool.page_size, dtype)
     return Target(
         config.folder, model, cache, pool, min(context, slots), tuple(fallbacks), ranks, dispatcher
     )
@@ -119,23 +125,43 @@ def _load_model(
     if problem := why_not_split(model, ranks.tensor.size, ranks.expert.size):
         raise LoadError(Reason.INVALID_SETTINGS, problem)
     threads = config.threads or max(usable_cores() // ranks.on_this_node, 1)
+    packed_dtype = torch.int8 if config.quantization == "int8" else dtype
     try:
-        kernels, fallbacks = select_kernels(config.kernel_backend, ranks.device, threads)
+        kernels, fallbacks = select_kernels(
+            config.kernel_backend,
+            ranks.device,
+            threads,
+            dtype=packed_dtype,
+            deterministic=config.deterministic,
+        )
     except BackendUnavailableError as error:
         raise LoadError(Reason.DEVICE_UNAVAILABLE, str(error)) from error
-    packed_dtype = torch.int8 if config.quantization == "int8" else dtype
-    with Weights(config.folder) as weights:
+    if not config.deterministic and ranks.tensor.size == 1:
+        _require_vendor_matmuls(config, kernels)
+    remedy = "raise --tp-size or --ep-size, or use --quantization int8"
+    with Weights(config.folder) as weights, _fitting("the model", remedy):
         parts = Parts(weights, model, kernels, packed_dtype, ranks.tensor, ranks.expert)
         return Decoder(parts, context), fallbacks
 
 
-def _affordable_tokens(config: EngineConfig, ranks: Ranks, context: int, token_bytes: int) -> int:
-    device = ranks.device
-    on_gpu = device.type == "cuda"
-    spare = torch.cuda.mem_get_info(device)[0] if on_gpu else spare_memory() // ranks.on_this_node
-    affordable = int(spare * _SHARE_OF_SPARE_MEMORY[device.type]) // token_bytes
-    one_request = context + config.page_size
-    wanted = config.max_running_requests * one_request
-    if not on_gpu:
-        wanted = min(wanted, max(_ENOUGH_FOR_A_CPU // token_bytes, one_request))
-    return min(affordable, wanted)
+def _require_vendor_matmuls(config: EngineConfig, kernels: Kernels) -> None:
+    if kernels.name not in ("triton", "sgl"):
+        why = f"the {kernels.name} kernels have no vendor matmul"
+    elif config.quantization != "none":
+        why = f"{config.quantization} weights have no vendor matmul"
+    else:
+        return
+    raise LoadError(
+        Reason.INVALID_SETTINGS,
+        f"--no-deterministic would change nothing: {why}, and --tp-size 1 needs no all-reduce",
+    )
+
+
+@contextmanager
+def _fitting(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise LoadError(
+            Reason.INVALID_SETTINGS, f"{what} does not fit in the GPU's memory; {remedy}"
+        ) from error

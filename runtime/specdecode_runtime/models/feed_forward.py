@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from specdecode_kernels.block_scaled import Weight, join_rows, pick_inputs
 from specdecode_kernels.interface import Linear, Norm
 from specdecode_runtime.checkpoint.families import Experts
 from specdecode_runtime.models.parts import Parts
@@ -35,7 +36,7 @@ class _ExpertReader:
     """Gives this rank's experts one at a time, and touches no other's weights."""
 
     def __init__(self, parts: Parts, experts: Experts, prefix: str) -> None:
-        self._read = parts.weights.read_floats
+        self._weights, self._read = parts.weights, parts.weights.read_weight
         self._experts, self._prefix = experts, prefix
         self._own = range(experts.count)[parts.expert.share(experts.count)]
         self._inner = parts.tensor.share(experts.inner_size)
@@ -43,7 +44,7 @@ class _ExpertReader:
         every = range(experts.count)
         parts.weights.skip(*(self._name(e, name) for e in every for name in experts.matrices or ()))
 
-    def gates_and_ups(self) -> Iterator[Tensor]:
+    def gates_and_ups(self) -> Iterator[Weight]:
         inner, outer = self._shape
         if names := self._experts.matrices:
             pairs = (
@@ -52,22 +53,23 @@ class _ExpertReader:
         else:
             stack = self._stack("input_linear", 2 * inner, outer)
             pairs = (list(stack[expert].chunk(2)) for expert in self._own)
-        return (torch.cat([half[self._inner] for half in pair]) for pair in pairs)
+        return (join_rows([half[self._inner] for half in pair]) for pair in pairs)
 
-    def downs(self) -> Iterator[Tensor]:
+    def downs(self) -> Iterator[Weight]:
         inner, outer = self._shape
         if names := self._experts.matrices:
             whole = (self._read(self._name(expert, names[2]), outer, inner) for expert in self._own)
         else:
             stack = self._stack("output_linear", outer, inner)
             whole = (stack[expert] for expert in self._own)
-        return (matrix[:, self._inner] for matrix in whole)
+        return (pick_inputs(matrix, self._inner) for matrix in whole)
 
     def _name(self, expert: int, matrix: str) -> str:
         return f"{self._prefix}.experts.{expert}.{matrix}.weight"
 
     def _stack(self, name: str, *shape: int) -> Tensor:
-        return self._read(f"{self._prefix}.{name}.weight", self._experts.count, *shape)
+        name = f"{self._prefix}.{name}.weight"
+        return self._weights.read_floats(name, self._experts.count, *shape)
 
 
 class Mixture:
@@ -84,10 +86,8 @@ class Mixture:
         self._routing = replace(experts.routing, scale=scale)
 
         reader = _ExpertReader(parts, experts, prefix)
-        self._gates_and_ups = parts.kernels.pack_group(
-            reader.gates_and_ups(), parts.dtype, gated=True
-        )
-        self._downs = parts.kernels.pack_group(reader.downs(), parts.dtype)
+        self._gates_and_ups = parts.group(reader.gates_and_ups(), gated=True)
+        self._downs = parts.group(reader.downs())
         self._shared = None
         if inner := experts.shared_size:
             name = f"{prefix}.shared_experts"

@@ -1,12 +1,13 @@
 """Packs this rank's share of a checkpoint's tensors into the kernels' own forms."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from specdecode_kernels.interface import Heads, Kernels, Linear, Norm
+from specdecode_kernels.block_scaled import Fp8Kernels, Weight, join_rows, pick_inputs, widened
+from specdecode_kernels.interface import GroupedLinear, Heads, Kernels, Linear, Norm
 from specdecode_runtime.checkpoint.config import ModelConfig
 from specdecode_runtime.checkpoint.weights import FLOAT_TYPES, Weights
 from specdecode_runtime.models.linears import SplitInputs, SplitOutputs, scaled
@@ -75,26 +76,31 @@ class Parts:
         `keep` picks rows of some of them.
         """
 
-        def joined(suffix: str, *width: int) -> Tensor:
+        def joined(suffix: str, *width: int) -> Weight:
             blocks = [
-                self.weights.read_floats(f"{name}.{suffix}", rows, *width)[
+                self.weights.read_weight(f"{name}.{suffix}", rows, *width)[
                     (keep or {}).get(name, _ALL)
                 ]
                 for name, rows in outputs.items()
             ]
-            return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+            return join_rows(blocks)
 
         biased = any(f"{name}.bias" in self.weights for name in outputs)
-        bias = joined("bias") if biased else None
-        return self.kernels.pack(joined("weight", inputs), self.dtype, bias=bias, gated=gated)
+        bias = widened(joined("bias")) if biased else None
+        return self._pack(joined("weight", inputs), bias, gated)
+
+    def group(self, weights: Iterable[Weight], *, gated: bool = False) -> GroupedLinear:
+        if isinstance(self.kernels, Fp8Kernels):
+            return self.kernels.pack_group(weights, self.dtype, gated=gated)
+        return self.kernels.pack_group(map(widened, weights), self.dtype, gated=gated)
 
     def partial_linear(self, name: str, inputs: int, keep: slice) -> Linear:
         """From some of the inputs to the hidden size. The ranks' results add up to the whole."""
         width, bias = self.config.hidden_size, None
         if f"{name}.bias" in self.weights:
             bias = self.vector(f"{name}.bias", width) * (self.tensor.rank == 0)
-        weight = self.weights.read_floats(f"{name}.weight", width, inputs)[:, keep]
-        return self.kernels.pack(weight, self.dtype, bias=bias)
+        weight = self.weights.read_weight(f"{name}.weight", width, inputs)
+        return self._pack(pick_inputs(weight, keep), bias, gated=False)
 
     def output_linear(self, name: str, inputs: int, keep: slice) -> Linear:
         """A block's last matrix, which adds to the residual stream."""
@@ -124,3 +130,8 @@ class Parts:
         gain = yarn_gain(rope.get("factor", 1), rope.get("mscale_all_dim") or 0)
         scale = gain**2 / (latent.plain_dim + config.head_dim) ** 0.5
         return Heads(count, 1, latent.kv_rank + config.head_dim, rotation, scale, latent.kv_rank)
+
+    def _pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> Linear:
+        if isinstance(self.kernels, Fp8Kernels):
+            return self.kernels.pack(weight, self.dtype, bias=bias, gated=gated)
+        return self.kernels.pack(widened(weight), self.dtype, bias=bias, gated=gated)

@@ -29,6 +29,7 @@ class Group:
     size: int = 1
     handle: dist.ProcessGroup | None = None
     waits: Stopwatch = field(default_factory=Stopwatch)
+    deterministic: bool = True
 
     def share(self, total: int, rank: int | None = None) -> slice:
         """A rank's part of `total` items, as even as can be. By default, this one's."""
@@ -46,6 +47,11 @@ class Group:
 
     def sum(self, x: Tensor) -> Tensor:
         """In rank order. An all-reduce's order depends on where in the batch a row stands."""
+        if not self.deterministic and self.size > 1 and x.numel():
+            total = x.clone()
+            with self.waits.running():
+                dist.all_reduce(total, group=self.handle)
+            return total
         first, *rest = self.gather(x)
         return sum(rest, first)
 

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 from specdecode_control.drafts import NgramSettings
 from specdecode_control.policy import Band
-from specdecode_kernels.ngram import NgramIndex
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.speculative.drafter import Drafter
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
+
+if TYPE_CHECKING:
+    from specdecode_kernels.ngram import NgramIndex
 
 # A less likely node seldom earns the row that verifies it.
 _MIN_PROBABILITY = 0.1
@@ -17,7 +20,7 @@ _MIN_PROBABILITY = 0.1
 
 @dataclass
 class _OwnText:
-    index: NgramIndex
+    index: "NgramIndex"
     indexed: int = 0
 
 
@@ -72,6 +75,8 @@ class NgramDrafter(Drafter):
         text = self._texts[request] = _OwnText(index)
         return text
 
-    def _new_index(self, capacity: int) -> NgramIndex:
+    def _new_index(self, capacity: int) -> "NgramIndex":
+        from specdecode_kernels.ngram import NgramIndex  # The rest of the engine needs no C++.
+
         settings = self._settings
         return NgramIndex(capacity, settings.min_match_window, settings.max_match_window)

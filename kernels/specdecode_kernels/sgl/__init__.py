@@ -1,0 +1,1 @@
+"""SGLang's compiled kernels, for the operations that they share with this interface."""

@@ -1,0 +1,153 @@
+"""Every kernel at real models' shapes, for three generations of GPU."""
+
+import re
+
+import pytest
+import torch
+
+from gpu_builds import META, compiling_for, for_each_gpu
+from specdecode_kernels.block_scaled import BlockScaled
+from specdecode_kernels.interface import AttentionLayer, Draws, Heads, Layout, Norm, Routing
+from specdecode_kernels.triton.kernels import TritonKernels
+
+pytestmark = pytest.mark.compiles
+
+BF16 = torch.bfloat16
+BATCHES = 1, 2, 16, 17, 64, 65, 512, 4096
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+ADA_SHARED_MEMORY = 99 * 1024  # The A10, L4 and L40S take the sm_80 paths with less.
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def view(offset, *shape):
+    """Like a batch's tensors, which are cut from one buffer and so are aligned by chance."""
+    return empty(offset % 2 + torch.Size(shape).numel(), dtype=torch.int64)[offset % 2 :].view(
+        shape
+    )
+
+
+def fp8(outputs, inputs):
+    values = empty(outputs, inputs, dtype=torch.float8_e4m3fn)
+    return BlockScaled(values, empty(outputs, inputs // 128))
+
+
+def build(arch, prepare, *, deterministic=True):
+    """`prepare` gives a step. After a step of one token, no other may need the compiler."""
+    with compiling_for(arch) as launches:
+        step = prepare(TritonKernels(META, deterministic=deterministic))
+        step(1)
+        built = {kernel.hash: kernel for kernel in launches}
+        for tokens in BATCHES:
+            step(tokens)
+    assert [kernel.name for kernel in launches if kernel.hash not in built] == []
+    assert arch != 80 or max(each.metadata.shared for each in launches) <= ADA_SHARED_MEMORY
+    return list(built.values())
+
+
+def multiplying(weight, dtype, **packing):
+    def prepare(kernels):
+        linear = kernels.pack(weight, dtype, **packing)
+        norm = Norm(empty(linear.inputs), 1e-5)
+
+        def step(tokens):
+            residual = empty(tokens, linear.outputs) if tokens > 16 else None
+            linear(empty(tokens, linear.inputs), norm=norm, residual=residual)
+            linear.rows(view(0, tokens))
+
+        return step
+
+    return prepare
+
+
+MATRICES = {
+    "Llama-3.1-8B gate and up": multiplying(empty(28672, 4096), BF16, gated=True),
+    "Qwen2.5-7B qkv in fp16": multiplying(empty(4608, 3584), torch.float16, bias=empty(4608)),
+    "Llama-3.1-8B down in int8": multiplying(empty(4096, 14336), torch.int8),
+    "DeepSeek-V3 kv in fp8": multiplying(fp8(576, 7168), BF16),
+}
+
+
+@for_each_gpu
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_every_tile_of_a_matmul_uses_the_same_tensor_cores(arch, matrix):
+    matmuls = [each for each in build(arch, MATRICES[matrix]) if each.name == "_multiply"]
+    assert len(matmuls) == 3
+    for kernel in matmuls:
+        assert TENSOR_CORES[arch] in kernel.asm["ptx"]
+        assert "cp.async" in kernel.asm["ptx"]
+
+
+@for_each_gpu
+def test_the_vendors_matmul_needs_only_a_last_step(arch):
+    built = build(arch, MATRICES["Llama-3.1-8B gate and up"], deterministic=False)
+    assert {kernel.name for kernel in built} == {"_rms_norm", "_finish"}
+
+
+@for_each_gpu
+def test_deepseeks_experts(arch):
+    routing = Routing(chosen=8, sigmoid=True, groups=8, kept_groups=4)
+
+    def prepare(kernels):
+        router = kernels.pack(empty(256, 7168), torch.float32)
+        ups = kernels.pack_group([fp8(4096, 7168)] * 32, BF16, gated=True)
+        downs = kernels.pack_group([empty(7168, 2048)] * 32, BF16)
+
+        def step(tokens):
+            x = kernels.rms_norm(empty(tokens, 7168), Norm(empty(7168), 1e-6))
+            kernels.route(empty(tokens, 128), Routing(chosen=8))
+            experts, weights = kernels.route(router(x), routing, empty(256))
+            downs(ups(x, experts), experts, weights)
+
+        return step
+
+    matmuls = [kernel for kernel in build(arch, prepare) if kernel.name == "_multiply_group"]
+    assert [TENSOR_CORES[arch] in kernel.asm["ptx"] for kernel in matmuls] == [True] * 6
+
+
+@for_each_gpu
+@pytest.mark.parametrize(
+    "shape",
+    [(32, 8, 128, 0), (14, 2, 64, 0), (128, 1, 576, 512)],
+    ids=["Qwen3-8B", "Qwen2.5-0.5B", "DeepSeek-V3"],
+)
+def test_attention_sums_alike_inside_and_outside_a_tree(arch, shape):
+    query, kv, dim, latent = shape
+    heads = Heads(query, kv, dim, empty(32768, dim - latent), latent=latent)
+    cache = empty(36, heads.planes, kv, 400_000, dim, dtype=BF16)
+    norms = (Norm(empty(dim), 1e-6),) * 2 if dim == 128 else None
+
+    def prepare(kernels):
+        def step(tokens):
+            count = min(tokens, 64)
+            sizes = [(tokens,)] * 3 + [(count + 1,), (count,), (count,), (count, tokens)]
+            layout = Layout(*(view(tokens, *size) for size in sizes), 16)
+            layer = AttentionLayer(tokens % 36, tokens - 1, norms, tokens % 3)
+            qkv = empty(tokens, (query + heads.planes * kv) * dim)
+            kernels.plan_attention(heads, layout, cache)(qkv, layer)
+
+        return step
+
+    [kernel] = [each for each in build(arch, prepare) if each.name == "attend"]
+    assert "mma" in kernel.asm["ptx"]
+    # A sum's order follows its operand's layout, and the two loops are compiled apart.
+    sums = re.findall(r"addf.*\n.*tt.reduce.return.*\n.*\(tensor<(.*?)>\) ->", kernel.asm["ttgir"])
+    assert len(sums) == 2
+    assert sums[0] == sums[1]
+    assert len(set(re.findall(r"\b(mma|wgmma|tcgen05)\.(?:sync|mma)", kernel.asm["ptx"]))) == 1
+
+
+@for_each_gpu
+def test_sampling_is_compiled_once_for_every_vocabulary_and_count(arch):
+    def prepare(kernels):
+        def step(rows):
+            vocab = 128256 + rows % 3
+            ids = empty(vocab, dtype=torch.int32) if rows > 16 else None
+            draws = Draws(empty(3, rows), view(rows, 3, rows))
+            kernels.choose(empty(rows, vocab), draws, rows % 17 + 1, rows, ids)
+
+        return step
+
+    assert len(build(arch, prepare)) == 3
