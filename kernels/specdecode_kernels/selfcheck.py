@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,9 +100,9 @@ class _Exercise:
         self._kernels, self._trial = kernels, trial
         self._generator = torch.Generator().manual_seed(0)
         self._norm = Norm(self._random(trial.inputs), 1e-5)
-        self._group = kernels.pack_group(
-            (self._weight(trial.expert_outputs) for _ in range(trial.experts)), trial.expert_dtype
-        )
+        dtype = trial.expert_dtype
+        experts = (self._weight(trial.expert_outputs, dtype) for _ in range(trial.experts))
+        self._group = kernels.pack_group(experts, self._packed_as(dtype))
         keys, dim = trial.context + _ROWS, trial.head_dim
         rotation = self._random(keys, dim - trial.latent) * 0.7
         self._heads = heads = Heads(
@@ -146,12 +147,14 @@ class _Exercise:
             part = self._group(x[-size:], *self._kernels.route(logits[-size:], trial.routings[-1]))
             yield "grouped linear", part, whole[-size:]
 
-        qkv = self._random(_ROWS, self._qkv_width)
-        tree = self._attend(qkv, trial.context, self._cache.clone(), tree=True)[list(_PATH)]
-        cache, path = self._cache.clone(), qkv[list(_PATH)]
-        yield "attention in a prompt", self._attend(path, trial.context, cache), tree
+        qkv, cache = self._random(trial.context + _ROWS, self._qkv_width), self._cache
+        text, nodes = qkv.split([trial.context, _ROWS])
+        path = nodes[list(_PATH)]
+        prompt = self._attend(torch.cat([text, path]), 0, cache)[trial.context :]
         steps = [self._attend(row[None], at, cache) for at, row in enumerate(path, trial.context)]
-        yield "attention in a decode", torch.cat(steps), tree
+        yield "attention in a decode", torch.cat(steps), prompt
+        tree = self._attend(nodes, trial.context, cache, tree=True)
+        yield "attention in a tree", tree[list(_PATH)], prompt
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._kernels.device)
@@ -159,19 +162,23 @@ class _Exercise:
     def _integers(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, device=self._kernels.device)
 
-    def _weight(self, outputs: int) -> Tensor:
-        return self._random(outputs, self._trial.inputs) / math.sqrt(self._trial.inputs)
+    def _weight(self, outputs: int, dtype: torch.dtype) -> Any:
+        """A tensor, unless the back end keeps block-scaled weights."""
+        inputs = self._trial.inputs
+        weight = self._random(outputs, inputs)
+        if dtype is not torch.float8_e4m3fn:
+            return weight / math.sqrt(inputs)
+        scales = self._random(outputs, math.ceil(inputs / BLOCK)).abs() / (64 * math.sqrt(inputs))
+        scaled = BlockScaled((weight * 64).to(dtype), scales)
+        return scaled if isinstance(self._kernels, Fp8Kernels) else scaled.widened()
+
+    def _packed_as(self, dtype: torch.dtype) -> torch.dtype:
+        return self._trial.dtype if dtype is torch.float8_e4m3fn else dtype
 
     def _linear(self, dtype: torch.dtype, gated: bool) -> Linear:
-        kernels, height = self._kernels, self._trial.outputs * (1 + gated)
-        weight, bias = self._weight(height), self._random(height)
-        if dtype is not torch.float8_e4m3fn:
-            return kernels.pack(weight, dtype, bias=bias, gated=gated)
-        scales = self._random(height, math.ceil(self._trial.inputs / BLOCK)).abs() / 1000
-        scaled = BlockScaled((weight * 1000).clamp(-448, 448).to(dtype), scales)
-        if isinstance(kernels, Fp8Kernels):
-            return kernels.pack(scaled, self._trial.dtype, bias=bias, gated=gated)
-        return kernels.pack(scaled.widened(), torch.float32, bias=bias, gated=gated)
+        height = self._trial.outputs * (1 + gated)
+        weight, bias = self._weight(height, dtype), self._random(height)
+        return self._kernels.pack(weight, self._packed_as(dtype), bias=bias, gated=gated)
 
     def _attend(self, qkv: Tensor, cached: int, cache: Tensor, tree: bool = False) -> Tensor:
         """One sequence, whose last tokens may be the tree."""

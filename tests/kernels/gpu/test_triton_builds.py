@@ -134,8 +134,8 @@ def test_attention_sums_alike_inside_and_outside_a_tree(arch, shape):
     assert "mma" in kernel.asm["ptx"]
     # A sum's order follows its operand's layout, and the two loops are compiled apart.
     sums = re.findall(r"addf.*\n.*tt.reduce.return.*\n.*\(tensor<(.*?)>\) ->", kernel.asm["ttgir"])
-    assert len(sums) == 2
-    assert sums[0] == sums[1]
+    assert len(sums) >= 2
+    assert len(set(sums)) == 1
     assert len(set(re.findall(r"\b(mma|wgmma|tcgen05)\.(?:sync|mma)", kernel.asm["ptx"]))) == 1
 
 

@@ -1,0 +1,80 @@
+"""Every kernel against the reference in bf16, and against itself in other batches."""
+
+import importlib
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from specdecode_kernels.interface import Kernels, Routing
+from specdecode_kernels.selfcheck import Trial, find_batch_dependence, gpu_trial, measure_errors
+from specdecode_kernels.sgl.kernels import SglKernels
+from specdecode_kernels.triton.kernels import TritonKernels
+
+_FP8 = torch.float8_e4m3fn
+# The tree straddles two splits, after the keys have been round all of them.
+_REAL = replace(gpu_trial(torch.bfloat16), context=5118, vocab=128256)
+_TRIALS = {
+    "Llama-3.1-8B": replace(
+        _REAL, dtypes=(torch.bfloat16, torch.int8), inputs=4096, outputs=4096, query_heads=32, kv_heads=8
+    ),
+    "Qwen3-30B-A3B, with a window": replace(
+        _REAL,
+        outputs=6144,
+        experts=128,
+        expert_outputs=768,
+        routings=(Routing(chosen=8),),
+        query_heads=32,
+        kv_heads=4,
+        window=1000,
+    ),
+    "DeepSeek-V3 in FP8, on one of 8 ranks": replace(
+        _REAL,
+        dtypes=(_FP8,),
+        inputs=7168,
+        outputs=2304,
+        experts=256,
+        expert_outputs=64,
+        expert_dtype=_FP8,
+        routings=(Routing(chosen=8, sigmoid=True, scale=2.5, groups=8, kept_groups=4),),
+        query_heads=16,
+        kv_heads=1,
+        head_dim=576,
+        latent=512,
+    ),
+}
+_TINY = replace(
+    gpu_trial(torch.bfloat16, small=True),
+    dtypes=(_FP8,),
+    expert_dtype=_FP8,
+    context=3,
+    batch_sizes=(1, 17),
+)
+
+
+def check(device: torch.device, folder: Path) -> list[str]:
+    back_ends: list[Kernels] = [TritonKernels(device)]
+    if device.type == "cuda" and find_spec("sgl_kernel"):
+        back_ends.append(SglKernels(importlib.import_module("sgl_kernel"), device))
+    else:
+        print("sgl is not checked: it needs a GPU and sglang-kernel")
+    trials = _TRIALS if device.type == "cuda" else {"tiny": _TINY}
+    return [
+        f"{kernels.name}, {shape}: {problem}"
+        for kernels in back_ends
+        for shape, trial in trials.items()
+        for problem in _try(kernels, shape, trial)
+    ]
+
+
+def _try(kernels: Kernels, shape: str, trial: Trial) -> list[str]:
+    print(f"{kernels.name}, {shape}: largest error / largest result (limit {trial.tolerance})")
+    problems = []
+    for name, error in measure_errors(kernels, trial).items():
+        print(f"  {name:<32}{error:.1e}")
+        if not error <= trial.tolerance:
+            problems.append(f"{name} is off by {error:.1e}")
+    dependent = find_batch_dependence(kernels, trial)
+    print(f"  {'depends on the batch':<32}{dependent or 'nothing'}", flush=True)
+    return [*problems, f"{dependent} depends on the batch"] if dependent else problems

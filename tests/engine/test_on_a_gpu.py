@@ -1,0 +1,121 @@
+"""What the engine does for a GPU, as far as that shows without one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engines import TREE, job, model_draft, prompt_of, run, start, use
+from pretend_gpu import GPU, PretendGpu
+from servers import Server
+from specdecode_control.failures import LoadError
+from specdecode_runtime.checkpoint.config import read_config
+from specdecode_runtime.engine.cache_size import affordable_tokens
+from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.engine import Engine
+from specdecode_runtime.engine.messages import Sampling
+from specdecode_runtime.parallel.groups import Ranks
+from tiny_drafts import TARGET, add_next_token_layer
+from tiny_models import write_model, write_noisy_copy
+
+GIB = 1 << 30
+SAMPLED = Sampling(temperature=0.8, top_k=40, top_p=0.9, seed=3)
+
+
+def test_a_server_with_the_triton_kernels_speculates_and_gives_the_references_tokens(tmp_path):
+    folder = write_model(tmp_path / "target", num_hidden_layers=1)
+    draft = write_noisy_copy(folder, tmp_path / "draft")
+    samplings, prompt = [Sampling(), SAMPLED], prompt_of(5)
+    jobs = [job(prompt, 6, sampling=each) for each in samplings]
+    expected = run(start(folder, kernel_backend="reference"), jobs)
+
+    flags = ["--kernel-backend=triton", "--context-length=64", "--no-speculative-ngram"]
+    flags += [f"--speculative-draft-model-path={draft}", "--speculative-num-steps=2"]
+    flags += ["--speculative-eagle-topk=2", "--speculative-num-draft-tokens=4"]
+    with Server(folder, *flags) as server:
+        for sampling, output in zip(samplings, expected, strict=True):
+            fields = {name: getattr(sampling, name) for name in ("temperature", "top_p", "seed")}
+            fields |= {"top_k": sampling.top_k, "max_tokens": 6, "ignore_eos": True}
+            reply = server.complete(prompt, **fields)
+            assert reply.choices[0].token_ids == output.tokens
+            assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
+        stats = server.stats()
+    assert (stats.kernel_backend, stats.fallbacks) == ("triton", ())
+
+
+def on_pretend_gpu(folder, drafts, **config):
+    config = EngineConfig(folder=folder, kernel_backend="reference", max_total_tokens=256, **config)
+    biased = replace(SAMPLED, repetition_penalty=1.2, presence_penalty=0.1, logit_bias={5: 1.0})
+    extras = {"logprobs": 2, "prompt_logprobs": True, "hidden_states": True, "sampling": biased}
+    with PretendGpu():
+        engine = Engine(config, Ranks(GPU))
+        assert engine.target.cache.tensor.device == GPU
+        for draft in drafts:
+            use(engine, draft, replace(TREE, steps=2, draft_tokens=4))
+            outputs = run(engine, [job([5, 6], 4, **extras), job([7], 4)])
+            assert [len(output.tokens) for output in outputs] == [4, 4]
+            assert outputs[1].drafted
+
+
+def test_the_pretend_gpu_refuses_what_a_real_one_would():
+    with PretendGpu():
+        there, here = torch.ones(2, device=GPU), torch.ones(2)
+        assert (there + here.to(GPU))[here.long()].cpu().device != GPU
+        for mistake in (lambda: there + here, lambda: here[there.long()], there.numpy):
+            with pytest.raises(RuntimeError, match="both devices"):
+                mistake()
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+def test_no_drafter_makes_a_tensor_on_the_wrong_device(drafts, overlap):
+    names = "eagle", "merged eagle3", "multi-layer", "token map"
+    on_pretend_gpu(TARGET, [drafts[name] for name in names], overlap_schedule=overlap)
+
+
+def test_experts_and_latent_attention_make_no_tensor_on_the_wrong_device(tmp_path):
+    folder = add_next_token_layer(write_model(tmp_path, "deepseek_v3"))
+    on_pretend_gpu(folder, [model_draft("EAGLE", folder)])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_cuda_where_there_is_none_fails_clearly():
+    with pytest.raises(LoadError, match="DeviceUnavailable: the device cuda was asked for, but"):
+        Engine(EngineConfig(folder=TARGET, device="cuda"))
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [
+        ({"kernel_backend": "reference"}, "the reference kernels have no vendor matmul"),
+        ({"kernel_backend": "triton", "quantization": "int8"}, "int8 weights have no vendor"),
+    ],
+)
+def test_giving_up_determinism_for_nothing_is_refused(config, why):
+    with pytest.raises(LoadError, match=f"--no-deterministic would change nothing: {why}"):
+        start(TARGET, deterministic=False, **config)
+
+
+def test_a_cache_that_does_not_fit_names_the_flag(monkeypatch):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("specdecode_runtime.engine.target.KvStorage", too_large)
+    with pytest.raises(LoadError, match=r"1024 tokens .* does not fit.*--max-total-tokens"):
+        start(TARGET)
+
+
+@pytest.mark.parametrize(("card", "fewest"), [(80, 280_000), (40, 65_000), (24, 4_000), (18, 0)])
+def test_llama_8bs_cache_leaves_room_for_a_step_and_two_drafts(monkeypatch, card, fewest):
+    weights, token_bytes, free = 15 * GIB, 128 << 10, (card - 16) * GIB
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, card * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: weights)
+    shape = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+    model = replace(read_config(TARGET), windows=(0,) * 32, **shape)
+    config, ranks = EngineConfig(folder=TARGET), Ranks(torch.device("cuda", 0))
+    tokens = affordable_tokens(config, model, ranks, 131072, token_bytes)
+    assert tokens >= fewest
+    # Llama-3.2-1B, where the card is large enough to be worth it.
+    one_draft = 2.3 * GIB * (card >= 40) + tokens * (32 << 10)
+    logits = 64 * 64 * 128256 * 4
+    assert tokens * token_bytes + 2 * one_draft + logits < free

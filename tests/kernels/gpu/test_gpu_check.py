@@ -1,0 +1,22 @@
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[3] / "benchmarks/gpu_check"
+# A rented GPU machine may have torch, Triton and transformers, and no more.
+BARE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(
+    ["specdecode_kernels._native", "pydantic", "typer", "starlette", "llguidance", "jwt"]
+))
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_gpu_check_runs_to_its_end_on_a_cpu():
+    command = [sys.executable, "-c", BARE, SCRIPT, "--cpu"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for line in ("attention", "2 of 2 as when alone", "tree of 8", "transformers, eager"):
+        assert line in result.stdout
