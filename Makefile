@@ -9,7 +9,7 @@ CRD_COPIES := crds/$(CRD) charts/specdecode/crds/$(CRD)
 NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
 
 .NOTPARALLEL:
-.PHONY: help install lint unit triton-compile e2e test demo cluster-up cluster-down images crds bench host tools
+.PHONY: help install lint unit triton-compile e2e test demo cluster-up cluster-down images crds bench gpu-check host tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -61,6 +61,9 @@ bench: install ## Measure the published figures
 	for name in speculation drafters swap scaling soak experts_check overlap; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; \
 	done
+
+gpu-check: ## Check the kernels, tokens and step times on a GPU; FLAGS=--cpu tries the script alone
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check $(FLAGS)
 
 host:
 	@$(CLUSTER)/host.sh

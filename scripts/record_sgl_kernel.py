@@ -35,7 +35,9 @@ def main(path: str) -> None:
                 continue
             for name in sorted({alias.name for alias in node.names} & set(OPERATIONS)):
                 module = ast.parse(wheel.read(node.module.replace(".", "/") + ".py"))
-                functions = {each.name: each for each in module.body if type(each) is ast.FunctionDef}
+                functions = {
+                    each.name: each for each in module.body if type(each) is ast.FunctionDef
+                }
                 # An exported function may have lost its kernel, so both must be there.
                 if schema := re.search(rb"\0(%s\(Tensor[^\0]*)" % name.encode(), compiled):
                     parameters = _parameters(functions[name])

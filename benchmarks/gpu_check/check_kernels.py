@@ -17,7 +17,12 @@ _FP8 = torch.float8_e4m3fn
 _REAL = replace(gpu_trial(torch.bfloat16), context=5118, vocab=128256)
 _TRIALS = {
     "Llama-3.1-8B": replace(
-        _REAL, dtypes=(torch.bfloat16, torch.int8), inputs=4096, outputs=4096, query_heads=32, kv_heads=8
+        _REAL,
+        dtypes=(torch.bfloat16, torch.int8),
+        inputs=4096,
+        outputs=4096,
+        query_heads=32,
+        kv_heads=8,
     ),
     "Qwen3-30B-A3B, with a window": replace(
         _REAL,

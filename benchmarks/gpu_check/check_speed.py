@@ -47,7 +47,9 @@ class _Timer:
     warm_steps: int
     steps: int
 
-    def seconds(self, step: Callable[[], object], start: Callable[[], None] = lambda: None) -> float:
+    def seconds(
+        self, step: Callable[[], object], start: Callable[[], None] = lambda: None
+    ) -> float:
         """Of one step, by the wall clock. `start` is called once the steps are warm."""
         for _ in range(self.warm_steps):
             step()

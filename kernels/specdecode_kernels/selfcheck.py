@@ -23,7 +23,6 @@ from specdecode_kernels.reference.kernels import ReferenceKernels
 
 _PAGE_SIZE = 16
 _ROWS = 5
-_BATCH_SIZES = 1, 7, 40, 300
 # A root with two children, of which the second has two of its own.
 _ANCESTORS, _DEPTHS, _PATH = (0b1, 0b11, 0b101, 0b1101, 0b10101), (0, 1, 1, 2, 2), (0, 2, 4)
 
@@ -52,6 +51,7 @@ class Trial:
     context: int = 14
     """The keys before the tree."""
     vocab: int = 99
+    batch_sizes: tuple[int, ...] = (1, 7, 40, 600)
 
 
 def gpu_trial(dtype: torch.dtype, *, small: bool = False) -> Trial:
@@ -135,7 +135,7 @@ class _Exercise:
 
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         trial, norm = self._trial, self._norm
-        *sizes, most = _BATCH_SIZES
+        *sizes, most = trial.batch_sizes
         x, logits = self._random(most, trial.inputs), self._random(most, trial.experts)
         for dtype in trial.dtypes:
             linear = self._linear(dtype, False)

@@ -26,12 +26,13 @@ JOBS = [
 
 
 class Replica:
-    def __init__(self, folder, dtype="auto", timeline_folder=None, **layout):
+    def __init__(self, folder, dtype="auto", timeline_folder=None, deterministic=True, **layout):
         self._loop = asyncio.new_event_loop()
         config = EngineConfig(
             folder=folder,
             eos_token_ids=(EOS,),
             dtype=dtype,
+            deterministic=deterministic,
             max_total_tokens=256,
             page_size=4,
             chunked_prefill_size=24,
@@ -204,3 +205,9 @@ def test_the_timeline_shows_both_halves(replica, timelines):
 def test_a_layout_that_does_not_fit_the_model_is_refused_with_the_numbers(folder):
     with pytest.raises(LoadError, match="6 experts cannot be split among an expert size of 4"):
         Replica(folder, expert=4)
+
+
+def test_without_determinism_an_all_reduce_gives_the_same_sums(tmp_path):
+    folder = write_model(tmp_path)
+    with Replica(folder, deterministic=False, tensor=2) as replica:
+        assert_like_one_rank(replica.answers(), folder)

@@ -40,5 +40,7 @@ class PretendGpu(TorchFunctionMode):
     def _check(name, arguments, tensors, to_gpu):
         if name in ("__getitem__", "__setitem__") and _on_gpu(arguments[0]):
             tensors = [each for each in arguments[2:] if isinstance(each, Tensor)]  # Any index.
-        if to_gpu and (name == "numpy" or any(each.dim() and not _on_gpu(each) for each in tensors)):
+        if to_gpu and (
+            name == "numpy" or any(each.dim() and not _on_gpu(each) for each in tensors)
+        ):
             raise RuntimeError(f"{name} was given tensors on both devices")

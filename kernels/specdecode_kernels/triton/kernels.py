@@ -1,6 +1,7 @@
 """The `triton` back end. No call reads a tensor on the host, so a CUDA graph can hold any."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -36,17 +37,19 @@ class TritonKernels:
     def pack(
         self, weight: Weight, dtype: torch.dtype, *, bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
-        matrix = pack_matrix(weight, dtype, gated, self.device)
         if bias is not None:
             bias = paired(bias.to(self.device, torch.float32), gated)
-        vendor = not self._deterministic and matrix.scales is None
-        return (VendorLinear if vendor else TritonLinear)(matrix, bias, self._narrow)
+        with self._on_own_gpu():
+            matrix = pack_matrix(weight, dtype, gated, self.device)
+            vendor = not self._deterministic and matrix.scales is None
+            return (VendorLinear if vendor else TritonLinear)(matrix, bias, self._narrow)
 
     def pack_group(
         self, weights: Iterable[Weight], dtype: torch.dtype, *, gated: bool = False
     ) -> GroupedLinear:
-        matrices = [pack_matrix(weight, dtype, gated, self.device) for weight in weights]
-        return TritonGroupedLinear(stack_matrices(matrices))
+        with self._on_own_gpu():
+            matrices = [pack_matrix(weight, dtype, gated, self.device) for weight in weights]
+            return TritonGroupedLinear(stack_matrices(matrices))
 
     def route(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None
@@ -71,3 +74,7 @@ class TritonKernels:
 
     def _narrow(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
         return rms_norm(x, norm, dtype) if norm else x.to(dtype)
+
+    def _on_own_gpu(self) -> AbstractContextManager[object]:
+        """Triton launches on the thread's current GPU, and drafts load on a new thread."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

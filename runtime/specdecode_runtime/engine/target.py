@@ -137,16 +137,16 @@ def _load_model(
     except BackendUnavailableError as error:
         raise LoadError(Reason.DEVICE_UNAVAILABLE, str(error)) from error
     if not config.deterministic and ranks.tensor.size == 1:
-        _require_vendor_matmuls(config, kernels)
+        _require_vendor_matmuls(config, kernels, fallbacks)
     remedy = "raise --tp-size or --ep-size, or use --quantization int8"
     with Weights(config.folder) as weights, _fitting("the model", remedy):
         parts = Parts(weights, model, kernels, packed_dtype, ranks.tensor, ranks.expert)
         return Decoder(parts, context), fallbacks
 
 
-def _require_vendor_matmuls(config: EngineConfig, kernels: Kernels) -> None:
+def _require_vendor_matmuls(config: EngineConfig, kernels: Kernels, fallbacks: list[str]) -> None:
     if kernels.name not in ("triton", "sgl"):
-        why = f"the {kernels.name} kernels have no vendor matmul"
+        why = "; ".join([*fallbacks, f"the {kernels.name} kernels have no vendor matmul"])
     elif config.quantization != "none":
         why = f"{config.quantization} weights have no vendor matmul"
     else:

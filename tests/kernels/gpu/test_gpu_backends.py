@@ -57,7 +57,7 @@ def test_the_self_check_finds_a_norm_that_depends_on_the_batch(monkeypatch):
         return (x * (1 + 1e-6 * len(x))).to(dtype)
 
     monkeypatch.setattr(TritonKernels, "_narrow", narrow)
-    trial = Trial(dtypes=(torch.float32,))
+    trial = Trial(dtypes=(torch.float32,), batch_sizes=(1, 2))
     assert find_batch_dependence(TritonKernels(CPU), trial) == "linear in torch.float32"
 
 
