@@ -24,9 +24,9 @@ def model_draft(algorithm, folder, *, merged=False, **settings):
     return Draft(algorithm=Algorithm(algorithm), source=str(folder), **settings)
 
 
-def start(folder, draft=None, band=TREE, **config):
+def start(folder, draft=None, band=TREE, recorder=None, **config):
     config = {"eos_token_ids": (EOS,), "max_total_tokens": 1024, "threads": 1} | config
-    engine = Engine(EngineConfig(folder=folder, device="cpu", **config))
+    engine = Engine(EngineConfig(folder=folder, device="cpu", **config), recorder=recorder)
     if draft:
         use(engine, draft, band)
     return engine

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from specdecode_kernels.interface import Heads
+from specdecode_runtime.engine.streams import integers
 
 
 def bytes_per_token(layers: int, heads: Heads, dtype: torch.dtype) -> int:
@@ -19,5 +20,5 @@ class KvStorage:
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies each (source, destination) slot. All are read before any is written."""
         if moves:
-            sources, destinations = torch.tensor(moves, device=self.tensor.device).T
+            sources, destinations = integers(moves, self.tensor.device).T
             self.tensor.index_copy_(3, destinations, self.tensor.index_select(3, sources))

@@ -56,6 +56,17 @@ class ModelFlags:
     disable_radix_cache: Annotated[
         bool, Option("--disable-radix-cache", help="Turns the prefix cache off.")
     ] = False
+    overlap_schedule: Annotated[
+        bool | None,
+        Option(
+            "--enable-overlap-schedule/--disable-overlap-schedule",
+            help="Plans each step while the one before it runs.  [default: on a GPU]",
+            show_default=False,
+        ),
+    ] = EngineConfig.overlap_schedule
+    disable_cuda_graph: Annotated[
+        bool, Option("--disable-cuda-graph", help="Launches each of a GPU's kernels on its own.")
+    ] = False
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(
@@ -72,4 +83,6 @@ class ModelFlags:
             page_size=self.page_size,
             chunked_prefill_size=self.chunked_prefill_size,
             prefix_cache=not self.disable_radix_cache,
+            overlap_schedule=self.overlap_schedule,
+            cuda_graphs=not self.disable_cuda_graph,
         )

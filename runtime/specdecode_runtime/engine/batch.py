@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specdecode_kernels.interface import Layout
 from specdecode_runtime.engine.span import Span, slot_of
+from specdecode_runtime.engine.streams import upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,8 @@ class Batch:
     layout: Layout
     output_rows: Tensor
     """The tokens that need logits."""
+    sources: Tensor | None = None
+    """For a draft that reads the target's features: the slot of each token's."""
 
 
 def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> Batch:
@@ -37,7 +40,7 @@ def build_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> 
         outputs.extend(range(len(ids) - span.outputs, len(ids)))
 
     # One buffer, so that a GPU gets one copy. Read as signed, a mask keeps its 64 bits.
-    flat = torch.frombuffer(bytearray().join(columns), dtype=torch.int64).to(device)
+    flat = upload(torch.frombuffer(bytearray().join(columns), dtype=torch.int64), device)
     take = iter(flat.split_with_sizes([len(column) for column in columns])).__next__
     return Batch(
         token_ids=take(),

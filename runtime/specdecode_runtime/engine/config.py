@@ -28,6 +28,10 @@ class EngineConfig:
     chunked_prefill_size: int = 512
     """The most prompt tokens in one step."""
     prefix_cache: bool = True
+    overlap_schedule: bool | None = None
+    """Plans each step while the one before it runs. By default, on a GPU."""
+    cuda_graphs: bool = True
+    """On a GPU, replays the passes that fit a recorded size."""
     parallelism: Parallelism = field(default_factory=Parallelism)
     timeline_folder: Path | None = None
     """Gets a trace of each rank's computing and waiting."""

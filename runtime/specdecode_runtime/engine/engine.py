@@ -1,8 +1,9 @@
 """The step: schedule, draft, forward, accept, commit."""
 
+import logging
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -10,33 +11,55 @@ from specdecode_control.drafts import Draft, Drafts
 from specdecode_control.stats import Stats, StepCost
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import EngineInfo, Job, Output
-from specdecode_runtime.engine.outputs import describe, score_prompt
+from specdecode_runtime.engine.outputs import describe
+from specdecode_runtime.engine.passes import Passes, chain_of, kept_rows
+from specdecode_runtime.engine.pipeline import Flight, Pipeline
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.engine.scheduler import Scheduler
 from specdecode_runtime.engine.span import Span, compaction
 from specdecode_runtime.engine.tally import Tally
 from specdecode_runtime.engine.target import load_target
 from specdecode_runtime.engine.timing import time_passes
-from specdecode_runtime.engine.verifier import Candidate, verify
+from specdecode_runtime.engine.verifier import Candidate, Verdict, verify
+from specdecode_runtime.graphs.recorder import Recorder
+from specdecode_runtime.graphs.selection import select_recording
 from specdecode_runtime.overlap.runner import Runner
-from specdecode_runtime.overlap.split import token_count
 from specdecode_runtime.overlap.timeline import Timeline
 from specdecode_runtime.parallel.groups import Ranks
+from specdecode_runtime.parallel.mail import require_alike
 from specdecode_runtime.parallel.rendezvous import pick_device
 from specdecode_runtime.sampling.grammar import Grammar, Grammars
 from specdecode_runtime.sampling.rules import Rules
-from specdecode_runtime.speculative.drafter import Drafter, Kept
+from specdecode_runtime.speculative.drafter import Drafter
 from specdecode_runtime.speculative.loading import load_drafter
 from specdecode_runtime.speculative.speculator import Speculator
 from specdecode_runtime.speculative.tree import Tree
 
+_log = logging.getLogger(__name__)
+
 
 class Engine:
-    def __init__(self, config: EngineConfig, ranks: Ranks | None = None) -> None:
-        """One rank's engine. Ranks that share requests must be given the same calls."""
+    def __init__(
+        self, config: EngineConfig, ranks: Ranks | None = None, recorder: Recorder | None = None
+    ) -> None:
+        """One rank's engine. Ranks that share requests must be given the same calls.
+
+        A `recorder` takes the place of CUDA's graphs.
+        """
         ranks = ranks or Ranks(pick_device(config.device))
         self.target = target = load_target(config, ranks)
-        self._runner = Runner(target, Timeline(config.timeline_folder, ranks.everyone.rank))
+        on_gpu = ranks.device.type == "cuda"
+        overlaps = on_gpu if config.overlap_schedule is None else config.overlap_schedule
+        self._recording, for_target, passed_over = select_recording(config, target, recorder)
+        require_alike(
+            ranks.everyone,
+            {"overlap_schedule": overlaps, "cuda_graphs": (bool(self._recording), for_target)},
+        )
+        for fallback in passed_over:
+            _log.warning("%s", fallback)
+        self._fallbacks = *target.fallbacks, *passed_over
+        timeline = Timeline(config.timeline_folder, ranks.everyone.rank)
+        self._runner = Runner(target, timeline, self._recording if for_target else None)
         self.info = EngineInfo(
             device="cuda" if target.model.kernels.device.type == "cuda" else "cpu",
             kernel_backend=target.model.kernels.name,
@@ -54,6 +77,13 @@ class Engine:
         self._eos = frozenset(config.eos_token_ids)
         self._rules: dict[Request, Rules] = {}
         self._tally = Tally()
+        self._passes = Passes(
+            target.model, self._runner, self.scheduler, self.speculator, self._tally
+        )
+        self._pipeline = (
+            Pipeline(target, self._passes, self.speculator, self._rules) if overlaps else None
+        )
+        self._flight: Flight | None = None
         self._calibration: tuple[tuple[int, float], ...] = ()
         self._instance = uuid.uuid4().hex
 
@@ -76,11 +106,12 @@ class Engine:
             del self._rules[request]
             self.speculator.release(request, finished=True)
         if not self.busy:
+            self._flight = None
             self.target.pool.check_idle()
 
     def load(self, drafts: Iterable[Draft]) -> dict[Draft, Drafter]:
         """For `speculator.install`. May run on another thread."""
-        return {draft: load_drafter(draft, self.target) for draft in drafts}
+        return {draft: load_drafter(draft, self.target, self._recording) for draft in drafts}
 
     def use(self, drafts: Drafts) -> None:
         """Loads and installs at once, which holds up the step loop."""
@@ -94,53 +125,28 @@ class Engine:
         self.speculator.flush()
 
     def step(self) -> list[Output]:
+        """With overlapped scheduling, it starts a step and gives the outputs of the one before."""
+        outputs = self._land() if self._flight and not self.scheduler.has_room() else []
         for request in self.scheduler.make_room():
             self.speculator.release(request, finished=False)
             self._tally.preemptions += 1
         self.scheduler.admit()
         band = self.speculator.begin_step(len(self.scheduler.running))
-        plan = self.scheduler.plan(band)
+        pipeline = self._pipeline if self._pipeline and self._can_run_ahead() else None
+        if not pipeline or self.speculator.has_newcomer:
+            outputs += self._land()
+        plan = self.scheduler.plan(band, one_depth=bool(pipeline))
         if not plan:
             if self.target.dispatcher:  # Other ranks' tokens still need the experts here.
                 self._runner.run([], (), self.speculator.policy)
-            return []
-
-        started, waited = time.perf_counter(), self.target.ranks.waited_seconds
-        trees = self.speculator.propose(plan)
-        drafted = time.perf_counter()
-        spans, candidates = self._lay_out(plan, trees)
-        replays = self.speculator.replays(plan)
-        spans += map(_chain, replays)
-        prefill = any(work.reads_prompt for work in (*plan, *replays))
-        states, facts = self._runner.run(
-            spans, self.speculator.taps, self.speculator.policy, prefill=prefill
-        )
-        hidden = self._take_in(plan, spans, states.last)
-        outputs, paths = self._accept(candidates, hidden)
-        verified = time.perf_counter()
-        self.speculator.observe(_kept([*plan, *replays], spans, paths), states.taps)
-        self._tally.computed_tokens += token_count(spans)
-        self._tally.add_step(
-            StepCost(
-                drafter=self.speculator.current.name,
-                batch_size=len(plan),
-                draft_steps=band.depth,
-                top_k=band.top_k,
-                catch_up=self.speculator.catches_up,
-                probe=self.speculator.brief.is_probe,
-                **vars(facts),
-                probes_begun=self.speculator.brief.begins_probe,
-                draft_levels=sum(tree.levels for tree in trees),
-                count=1,
-                committed_tokens=sum(len(output.tokens) for output in outputs),
-                draft_seconds=drafted - started + time.perf_counter() - verified,
-                verify_seconds=verified - drafted,
-                communication_seconds=self.target.ranks.waited_seconds - waited,
-            )
-        )
-        for output in outputs:
-            if output.finish:
-                self.end(output.id)
+            return outputs + self._land()
+        if not pipeline:
+            return outputs + self._run(plan)
+        flight = pipeline.launch(plan, self._flight)
+        outputs += self._land()
+        if self.busy:
+            self._flight = flight
+            flight.announce()
         return outputs
 
     def stats(self) -> Stats:
@@ -150,7 +156,7 @@ class Engine:
             instance=self._instance,
             device=self.info.device,
             kernel_backend=self.info.kernel_backend,
-            fallbacks=self.target.fallbacks,
+            fallbacks=self._fallbacks,
             drafts=self.speculator.state,
             policy=self.speculator.policy,
             requests_running=len(self.scheduler.running),
@@ -183,6 +189,47 @@ class Engine:
         if job.id in self.scheduler.running or job.id in self.scheduler.waiting:
             raise ValueError(f"the job {job.id} is already here")
 
+    def _can_run_ahead(self) -> bool:
+        running = list(self.scheduler.running.values())
+        follow_text = any(self._rules[request].follow_text for request in running)
+        return not follow_text and self.speculator.can_run_ahead(running)
+
+    def _run(self, plan: Sequence[Work]) -> list[Output]:
+        """A whole step, in which the host reads each result as soon as it needs it."""
+        target = self.target
+        started, waited = time.perf_counter(), target.ranks.waited_seconds
+        trees = self.speculator.propose(plan)
+        drafted = time.perf_counter()
+        spans, candidates = self._lay_out(plan, trees)
+        scored = self._passes.run(plan, spans)
+        logits = target.model.logits(scored.hidden)
+        verdicts = verify(candidates, logits, target.model.kernels)
+        cost = scored.cost
+        outputs = self._commit(candidates, verdicts, scored.hidden, logits, cost.drafter)
+        moves, paths = [], {}
+        for candidate, verdict, output in zip(candidates, verdicts, outputs, strict=True):
+            work = candidate.work
+            path = paths[work] = verdict.path[: 1 + output.accepted]
+            moves += compaction(work.request.pages, target.pool.page_size, work.end - 1, path)
+        target.cache.move(moves)
+        verified = time.perf_counter()
+        self.speculator.observe(kept_rows(scored.works, scored.spans, paths), scored.taps)
+        cost.draft_levels = sum(tree.levels for tree in trees)
+        cost.draft_seconds = drafted - started + time.perf_counter() - verified
+        cost.verify_seconds = verified - drafted
+        cost.communication_seconds = target.ranks.waited_seconds - waited
+        return self._finish(outputs, cost)
+
+    def _land(self) -> list[Output]:
+        """Waits for the step in flight, if there is one."""
+        flight, self._flight = self._flight, None
+        if not (flight and self._pipeline):
+            return []
+        candidates, verdicts, cost = self._pipeline.land(flight)
+        outputs = self._commit(candidates, verdicts, flight.hidden, flight.logits, cost.drafter)
+        self.speculator.settle([candidate.work for candidate in candidates])
+        return self._finish(outputs, cost)
+
     def _lay_out(
         self, plan: Sequence[Work], trees: Sequence[Tree]
     ) -> tuple[list[Span], list[Candidate]]:
@@ -190,7 +237,7 @@ class Engine:
         for work, tree in zip(plan, trees, strict=True):
             request = work.request
             if work.end < len(request.tokens):
-                spans.append(_chain(work))
+                spans.append(chain_of(work))
                 continue
             rules = self._rules[request]
             tree = rules.prune(tree)
@@ -201,60 +248,35 @@ class Engine:
             row += nodes
         return spans, candidates
 
-    def _take_in(self, plan: Sequence[Work], spans: Sequence[Span], hidden: Tensor) -> Tensor:
-        """Records what the pass computed, and gives the states of the candidates' nodes."""
-        row = 0
-        output_rows: list[int] = []
-        for work, span in zip(plan, spans[: len(plan)], strict=True):
-            if work.request.job.prompt_logprobs:
-                score_prompt(work, hidden[row:], self.target.model)
-            self.scheduler.advance(work.request, work.end)
-            row += len(span.tokens)
-            output_rows.extend(range(row - span.outputs, row))
-        return hidden[output_rows]
-
-    def _accept(
-        self, candidates: Sequence[Candidate], hidden: Tensor
-    ) -> tuple[list[Output], dict[Work, list[int]]]:
-        """Also gives each request's accepted nodes, from the root."""
-        model, tally = self.target.model, self._tally
-        logits = model.logits(hidden)
-        outputs, moves, paths = [], [], {}
-        verdicts = verify(candidates, logits, model.kernels)
+    def _commit(
+        self,
+        candidates: Sequence[Candidate],
+        verdicts: Sequence[Verdict],
+        hidden: Tensor,
+        logits: Tensor,
+        drafter: str,
+    ) -> list[Output]:
+        tally, outputs = self._tally, []
         for candidate, verdict in zip(candidates, verdicts, strict=True):
             work, request = candidate.work, candidate.work.request
-            output = describe(candidate, verdict, hidden, logits, model)
+            output = describe(candidate, verdict, hidden, logits, self.target.model)
             outputs.append(output)
             if not request.generated:
                 tally.prompt_tokens += len(request.tokens)
                 tally.cached_prompt_tokens += output.cached_tokens
             if work.depth:
-                tally.add_tree(self.speculator.current.name, candidate.tree, verdict.path)
+                tally.add_tree(drafter, candidate.tree, verdict.path)
 
             request.tokens += output.tokens
             if not output.finish:
                 candidate.rules.commit(output.tokens)
-            root, path = work.end - 1, verdict.path[: 1 + output.accepted]
-            paths[work] = path
-            moves += compaction(request.pages, self.target.pool.page_size, root, path)
-            self.scheduler.advance(request, root + len(path))
-        self.target.cache.move(moves)
-        return outputs, paths
+            self.scheduler.advance(request, work.end + output.accepted)
+        return outputs
 
-
-def _chain(work: Work) -> Span:
-    return Span(work.request.tokens[work.start : work.end], work.start, work.request.pages)
-
-
-def _kept(
-    plan: Sequence[Work], spans: Sequence[Span], paths: Mapping[Work, list[int]]
-) -> list[Kept]:
-    kept, first = [], 0
-    for work, span in zip(plan, spans, strict=True):
-        root = first + work.end - work.start - 1
-        nodes = paths.get(work, [0])
-        kept.append(
-            Kept(work.request, work.start, [*range(first, root), *(root + n for n in nodes)])
-        )
-        first += len(span.tokens)
-    return kept
+    def _finish(self, outputs: list[Output], cost: StepCost) -> list[Output]:
+        cost.committed_tokens = sum(len(output.tokens) for output in outputs)
+        self._tally.add_step(cost)
+        for output in outputs:
+            if output.finish:
+                self.end(output.id)
+        return outputs

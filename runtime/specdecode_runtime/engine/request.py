@@ -17,6 +17,8 @@ class Request:
     cached_tokens: int | None = None
     """From the prefix cache, when the request was first admitted."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    ahead: int = 0
+    """The most tokens that a step in flight may add to `tokens`. It adds at least one."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.job.prompt)
@@ -26,12 +28,17 @@ class Request:
         return len(self.tokens) - len(self.job.prompt)
 
     @property
+    def limit(self) -> int:
+        """How long `tokens` may get."""
+        return len(self.job.prompt) + self.job.max_tokens
+
+    @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
     def decoding(self) -> bool:
-        return self.pending == 1 and self.generated > 0
+        return self.ahead > 0 or (self.pending == 1 and self.generated > 0)
 
     @property
     def reusable(self) -> int:
@@ -48,7 +55,8 @@ class Work:
     request: Request
     start: int
     end: int
-    """The step computes `request.tokens[start:end]`."""
+    """The step computes `request.tokens[start:end]`. After a step in flight, it is planned as if
+    that added one token."""
     depth: int = 0
     """How deep a tree may follow."""
     room: int = 0

@@ -30,17 +30,26 @@ class Scheduler:
             request.pages, request.page_keys, request.computed = [], [], 0
         return request
 
+    def has_room(self) -> bool:
+        """For all that the step in flight may add. If not, it must land before `make_room`."""
+        pages_for = self._pool.pages_for
+        return self._pool.free >= sum(
+            max(pages_for(len(request.tokens) + request.ahead) - len(request.pages), 0)
+            for request in self.running.values()
+        )
+
     def make_room(self) -> list[Request]:
         """Finds a slot for every running token, and returns the requests preempted for it."""
         preempted = []
         running, pages_for = self.running.values(), self._pool.pages_for
         if self._pool.free < len(running):  # Pages that earlier trees took go before any request.
             for request in running:
-                needed = pages_for(len(request.tokens))
+                needed = pages_for(len(request.tokens) + request.ahead)
                 self._pool.release(request.pages[needed:])
                 del request.pages[needed:]
         for request in list(self.running.values()):
-            while request.job.id in self.running and not self._grow(request, len(request.tokens)):
+            most = len(request.tokens) + request.ahead
+            while request.job.id in self.running and not self._grow(request, most):
                 newest = next(reversed(self.running.values()))
                 self.remove(newest.job.id)
                 self.add(newest)
@@ -57,21 +66,27 @@ class Scheduler:
             self.running[request.job.id] = self.waiting.pop(request.job.id)
             budget -= request.pending
 
-    def plan(self, band: Band) -> list[Work]:
-        """Trees get only spare pages: speculation never preempts."""
+    def plan(self, band: Band, *, one_depth: bool = False) -> list[Work]:
+        """Trees get only spare pages: speculation never preempts.
+
+        With `one_depth`, it is left to the device to keep a tree within `max_tokens`.
+        """
         budget = self._chunk_size
         plan = []
         for request in self.running.values():
-            start = request.computed
             if request.decoding:
-                depth = min(band.depth, request.job.max_tokens - request.generated - 1)
+                end = len(request.tokens) + bool(request.ahead)
+                if end >= request.limit:  # The step in flight is its last.
+                    continue
+                depth = min(band.depth, request.limit - end - 1)
+                depth = band.depth if depth and one_depth else depth
                 room = _tree_room(band, depth)
-                if not self._grow(request, start + 1 + room):
+                if not self._grow(request, len(request.tokens) + request.ahead + room):
                     depth = room = 0
-                plan.append(Work(request, start, start + 1, depth, room))
+                plan.append(Work(request, end - 1, end, depth, room))
             elif count := min(request.pending, budget):
                 budget -= count
-                plan.append(Work(request, start, start + count))
+                plan.append(Work(request, request.computed, request.computed + count))
         return plan
 
     def advance(self, request: Request, computed: int) -> None:

@@ -2,6 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Link(NamedTuple):
+    """Where the device finds those of a span's tokens that the host does not know yet."""
+
+    known: int
+    """How many tokens of the request the host has."""
+    result: int = -1
+    """The row of the last step's result that follows them."""
+    tree: int = -1
+    """The row of this step's trees that follows that."""
+    floats: bool = False
+    """Whether the span moves along by the drafted tokens that the last step accepts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +29,7 @@ class Span:
     hangs a node from the entry before the tree."""
     outputs: int = 0
     """How many of the last tokens need logits."""
+    link: Link | None = None
 
     @property
     def end(self) -> int:

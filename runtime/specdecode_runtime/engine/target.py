@@ -54,6 +54,11 @@ class Target:
 
     @property
     def slots(self) -> int:
+        return self.scratch_slot + self.pool.page_size
+
+    @property
+    def scratch_slot(self) -> int:
+        """The start of one page beyond the pool's, which padding writes to."""
         return self.pool.total * self.pool.page_size
 
 
@@ -97,7 +102,7 @@ def load_target(config: EngineConfig, ranks: Ranks) -> Target:
         )
     if slots < context:
         _log.warning("the KV cache limits the context length to %d of %d tokens", slots, context)
-    cache = KvStorage(model_config.layers, model.heads, slots, dtype)
+    cache = KvStorage(model_config.layers, model.heads, slots + pool.page_size, dtype)
     return Target(
         config.folder, model, cache, pool, min(context, slots), tuple(fallbacks), ranks, dispatcher
     )

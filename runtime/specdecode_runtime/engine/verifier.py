@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from specdecode_kernels.interface import Kernels
+from specdecode_kernels.interface import Draws, Kernels
 from specdecode_runtime.engine.request import Work
 from specdecode_runtime.sampling.draws import build_draws
 from specdecode_runtime.sampling.rules import Rules
@@ -38,24 +38,27 @@ class Verdict:
 
 
 def verify(candidates: Sequence[Candidate], logits: Tensor, kernels: Kernels) -> list[Verdict]:
-    """Leaves `logits` as they are."""
     if not candidates:
         return []
-    if adjusted := [candidate for candidate in candidates if candidate.rules.adjusts_logits]:
-        logits = logits.clone()
-        for candidate in adjusted:
-            candidate.rules.apply(logits[candidate.rows], candidate.tree)
     rows = [
         (candidate.work.request.job.sampling, candidate.work.end + depth)
         for candidate in candidates
         for depth in candidate.tree.depths()
     ]
-    tokens, _ = kernels.choose(logits, build_draws(rows, kernels.device))
-    drawn = tokens.flatten().tolist()
-    return [_walk(candidate, drawn[candidate.rows]) for candidate in candidates]
+    drawn = draw(candidates, logits, build_draws(rows, kernels.device), kernels).tolist()
+    return [walk(candidate, drawn[candidate.rows]) for candidate in candidates]
 
 
-def _walk(candidate: Candidate, drawn: list[int]) -> Verdict:
+def draw(candidates: Sequence[Candidate], logits: Tensor, draws: Draws, kernels: Kernels) -> Tensor:
+    """The target's token at each row. Leaves `logits` as they are."""
+    if adjusted := [candidate for candidate in candidates if candidate.rules.adjusts_logits]:
+        logits = logits.clone()
+        for candidate in adjusted:
+            candidate.rules.apply(logits[candidate.rows], candidate.tree)
+    return kernels.choose(logits, draws)[0].flatten()
+
+
+def walk(candidate: Candidate, drawn: list[int]) -> Verdict:
     """`Work.depth` already keeps the path within `max_tokens`."""
     path, tokens = [], []
     node: int | None = 0

@@ -19,10 +19,16 @@ class MeteredChannel:
     waits: Stopwatch
     timeline: Timeline
     track: int
+    real: Tensor | None = None
+    """[tokens]: zero for the padding, if there is any."""
 
     def start_dispatch(self, routed: Routed) -> None:
         experts = routed.experts.flatten()
-        self.expert_tokens.scatter_add_(0, experts, torch.ones_like(experts))
+        if self.real is None:
+            counts = torch.ones_like(experts)
+        else:
+            counts = self.real[:, None].expand_as(routed.experts).flatten()
+        self.expert_tokens.scatter_add_(0, experts, counts)
         with self._waiting("start dispatch"):
             self.channel.start_dispatch(routed)
 

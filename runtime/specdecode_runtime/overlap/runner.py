@@ -1,14 +1,17 @@
 """Runs the target on a step's spans, whole or as two halves that take turns."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from specdecode_control.policy import Overlap, Policy
-from specdecode_runtime.engine.batch import build_batch
+from specdecode_runtime.engine.batch import Batch, build_batch
 from specdecode_runtime.engine.span import Span
 from specdecode_runtime.engine.target import Target
+from specdecode_runtime.graphs.channel import PaddedChannel
+from specdecode_runtime.graphs.replay import Graphs, Recording
 from specdecode_runtime.models.decoder import States
 from specdecode_runtime.models.stages import Stages
 from specdecode_runtime.overlap.metering import MeteredChannel
@@ -16,6 +19,9 @@ from specdecode_runtime.overlap.split import split, token_count
 from specdecode_runtime.overlap.timeline import Timeline
 from specdecode_runtime.parallel.dispatch import Channel, LocalChannel
 from specdecode_runtime.parallel.groups import Stopwatch
+
+Resolve = Callable[[Sequence[Span], Batch], Batch]
+"""Completes a batch whose spans have links."""
 
 
 def halves(spans: Sequence[Span], overlap: Overlap | None) -> tuple[list[Span], list[Span]]:
@@ -48,7 +54,7 @@ class Pass:
 
 
 class Runner:
-    def __init__(self, target: Target, timeline: Timeline) -> None:
+    def __init__(self, target: Target, timeline: Timeline, recording: Recording | None) -> None:
         self._target = target
         self._timeline = timeline
         experts = target.model.config.experts
@@ -56,37 +62,79 @@ class Runner:
             experts.count if experts else 0, dtype=torch.int64
         )
         self._splittable_steps = 0
+        self._graphs = None
+        if recording:
+            shape = target.model.config.layers + 1, target.model.config.hidden_size
+            most_halves = 2 if target.dispatcher else 1
+            self._graphs = Graphs(recording, target, self._padded, shape, most_halves)
 
     def run(
-        self, spans: Sequence[Span], taps: Container[int], policy: Policy, *, prefill: bool = False
+        self,
+        spans: Sequence[Span],
+        taps: Collection[int],
+        policy: Policy,
+        *,
+        prefill: bool = False,
+        resolve: Resolve | None = None,
     ) -> tuple[States, Pass]:
         """With experts on other ranks, all must call this together, even those with no work."""
-        target, ranks = self._target, self._target.ranks
+        target, sequences = self._target, len(spans)
         parts: Sequence[Sequence[Span]] = [spans]
-        channels: Sequence[Channel] = [LocalChannel()]
         facts = Pass(tokens=token_count(spans), prefill=prefill)
+        loads = [[facts.tokens]]
         if target.dispatcher:
-            parts, loads, facts = self._confer(spans, policy, prefill)
-            channels = target.dispatcher.channels(loads)
-        waits = ranks.expert.waits if target.dispatcher else Stopwatch()
-        passes = [
-            target.model.stages(
-                build_batch(part, target.pool.page_size, ranks.device),
-                target.cache,
-                taps,
-                MeteredChannel(channel, self.expert_tokens, waits, self._timeline, track),
+            parts, loads, sequences, facts = self._confer(spans, policy, prefill)
+        batches = [build_batch(part, target.pool.page_size, target.ranks.device) for part in parts]
+        if resolve:
+            batches = list(map(resolve, parts, batches))
+        if self._graphs:
+            tokens = max(map(max, loads))
+            if bucket := self._graphs.bucket_for(len(parts), tokens, min(sequences, tokens)):
+                wanted = *taps, target.model.config.layers
+                replayed = self._graphs.replay(batches, bucket)
+                states = [States(each[-1], {tap: each[tap] for tap in wanted}) for each in replayed]
+                return _join(states), facts
+        channels = target.dispatcher.channels(loads) if target.dispatcher else [LocalChannel()]
+        return _join(self._forward(batches, taps, channels, padded=False)), facts
+
+    def _padded(self, batches: Sequence[Batch]) -> list[list[Tensor]]:
+        """What a graph records. It taps every layer, and so serves any draft that comes later."""
+        target, config = self._target, self._target.model.config
+        channels: list[Channel] = [LocalChannel()]
+        if target.dispatcher and config.experts:
+            shape = target.ranks.expert, config.experts.count, target.cache.tensor.dtype
+            channels = [PaddedChannel(*shape) for _ in batches]
+        states = self._forward(batches, range(config.layers), channels, padded=True)
+        return [list(each.taps.values()) for each in states]
+
+    def _forward(
+        self,
+        batches: Sequence[Batch],
+        taps: Collection[int],
+        channels: Sequence[Channel],
+        *,
+        padded: bool,
+    ) -> list[States]:
+        target, passes = self._target, []
+        waits = target.ranks.expert.waits if target.dispatcher else Stopwatch()
+        for track, (batch, channel) in enumerate(zip(batches, channels, strict=True)):
+            real = None
+            if padded and len(self.expert_tokens):
+                real = (batch.layout.slots < target.scratch_slot).long()
+            metered = MeteredChannel(
+                channel, self.expert_tokens, waits, self._timeline, track, real
             )
-            for track, (part, channel) in enumerate(zip(parts, channels, strict=True))
-        ]
-        return _join(self._alternate(passes)), facts
+            passes.append(target.model.stages(batch, target.cache, taps, metered))
+        return self._alternate(passes)
 
     def _confer(
         self, spans: Sequence[Span], policy: Policy, prefill: bool
-    ) -> tuple[Sequence[Sequence[Span]], list[list[int]], Pass]:
+    ) -> tuple[Sequence[Sequence[Span]], list[list[int]], int, Pass]:
+        """This rank's micro-batches, every rank's tokens in them, and the most spans on any."""
         ranks, overlap = self._target.ranks, policy.overlap
         wish = halves(spans, overlap)
         possible = halves(spans, replace(overlap or Overlap(), min_tokens=2))
-        counts = ranks.everyone.numbers(*map(token_count, (*wish, *possible)), prefill)
+        counts = ranks.everyone.numbers(*map(token_count, (*wish, *possible)), prefill, len(spans))
         counts = counts[ranks.tensor.rank :: ranks.tensor.size]
         loads, if_eager = agree([row[:2] for row in counts]), agree([row[2:4] for row in counts])
         splittable, every = len(if_eager) == 2, policy.overlap_trial_every
@@ -103,7 +151,8 @@ class Runner:
             overlapped=len(loads) == 2,
             overlap_trial=trial,
         )
-        return wish if facts.overlapped else [spans], loads, facts
+        sequences = max(row[5] for row in counts)
+        return wish if facts.overlapped else [spans], loads, sequences, facts
 
     def _alternate(self, passes: Sequence[Stages[States]]) -> list[States]:
         """Each yields once its rows are under way, so the second trails the first by a stage."""

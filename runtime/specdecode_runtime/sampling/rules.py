@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from specdecode_runtime.engine.request import Request
+from specdecode_runtime.engine.streams import floats, integers
 from specdecode_runtime.sampling.grammar import Grammar
 from specdecode_runtime.sampling.penalties import Penalties
 from specdecode_runtime.speculative.tree import Tree
@@ -25,7 +25,10 @@ class Rules:
             or sampling.repetition_penalty != 1
         )
         self._penalties: Penalties | None = None
-        self.adjusts_logits = bool(self._penalized or sampling.logit_bias or grammar)
+        self._bias: tuple[Tensor, Tensor] | None = None
+        self.follow_text = bool(self._penalized or grammar)
+        """Whether the host must know the tokens before a node in order to adjust its logits."""
+        self.adjusts_logits = bool(self.follow_text or sampling.logit_bias)
 
     @property
     def error(self) -> str | None:
@@ -37,7 +40,11 @@ class Rules:
 
     def apply(self, logits: Tensor, tree: Tree) -> None:
         if bias := self._request.job.sampling.logit_bias:
-            logits[:, list(bias)] += torch.tensor(list(bias.values()), device=logits.device)
+            if not self._bias:
+                device = logits.device
+                self._bias = integers(list(bias), device), floats(list(bias.values()), device)
+            tokens, amounts = self._bias
+            logits.index_copy_(1, tokens, logits.index_select(1, tokens) + amounts)
         if self._penalized:
             if not self._penalties:  # Not sooner, so that a long queue holds no counts.
                 self._penalties = Penalties(self._request, logits.shape[1], logits.device)

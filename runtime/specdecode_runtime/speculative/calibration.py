@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from specdecode_kernels.trees.interface import MAX_SCORE, MIN_SHARE
+
 Claims = Sequence[float]
 """Each source's probability for one token, given its parent. Zero where it has no such guess."""
 
 _FIRST_RATE = 0.25
 _LASTING_RATE = 0.03
-_MIN_SHARE = 1e-3
-_MAX_SCORE = 20.0
 
 
 @dataclass
@@ -61,14 +61,19 @@ class Calibration:
         trusts = self._trusts[sampled, *map(bool, totals)]
         odds = [
             [
-                math.log(claim / max(1 - total, _MIN_SHARE)) if claim else None
+                math.log(claim / max(1 - total, MIN_SHARE)) if claim else None
                 for claim, total in zip(claims, totals, strict=True)
             ]
             for claims in siblings
         ]
-        weights = [math.exp(min(_score(row, trusts), _MAX_SCORE)) for row in odds]
+        weights = [math.exp(min(_score(row, trusts), MAX_SCORE)) for row in odds]
         total = 1 + sum(weights)
         return Estimate([weight / total for weight in weights], odds, trusts)
+
+    def line(self, speaking: Sequence[bool], sampled: bool) -> tuple[float, float]:
+        """The slope and bias of the one source that speaks, for the device to estimate with."""
+        trust = self._trusts[sampled, *speaking][speaking.index(True)]
+        return trust.slope, trust.bias
 
 
 def _score(odds: Sequence[float | None], trusts: Sequence[_Trust]) -> float:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from specdecode_control.policy import Band
+from specdecode_kernels.trees.interface import Accepted, Nodes
+from specdecode_runtime.engine.futures import Futures
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.speculative.tree import Tree
 
@@ -18,6 +20,29 @@ class Kept:
     request: Request
     start: int
     rows: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class KeptNodes:
+    """The nodes that a step accepted, while only the device knows which."""
+
+    output_rows: Tensor
+    """Of the target's batch, by the rows that `accepted` counts in."""
+    accepted: Accepted
+
+
+@dataclass(frozen=True, slots=True)
+class Forest:
+    """Trees on the device, with a row for each item of `works`."""
+
+    works: Sequence[Work]
+    nodes: Nodes
+    lengths: Tensor
+    """Of each request's text."""
+    trust: Tensor
+    """See `TreeKernels.prune`."""
+    size: int
+    """The most nodes that a tree can have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +78,30 @@ class Drafter(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Forgets what finished requests left behind, other than in the target's pages."""
+
+
+class AheadDrafter(Drafter):
+    """Can also work while the host does not know the last tokens. Such a step calls
+    `propose_ahead` and `observe_ahead` at its launch, and `review` and `settle` when it lands."""
+
+    @abstractmethod
+    def can_run_ahead(self, requests: Sequence[Request], band: Band) -> bool:
+        """False asks the engine to wait for the step in flight, and to call `propose`."""
+
+    @abstractmethod
+    def propose_ahead(self, plan: Sequence[Work], band: Band, futures: Futures) -> Forest | None:
+        """Reads nothing from the device."""
+
+    @abstractmethod
+    def observe_ahead(
+        self, kept: Sequence[Kept], nodes: KeptNodes | None, taps: Mapping[int, Tensor]
+    ) -> None:
+        """`kept` stops short of each root. Reads nothing from the device."""
+
+    @abstractmethod
+    def review(self, trees: Mapping[Work, Tree], band: Band) -> list[Tree]:
+        """Calibrates what `propose_ahead` drafted, before the step's tokens are committed."""
+
+    @abstractmethod
+    def settle(self, landed: Sequence[Work]) -> None:
+        """Follows once they are. Each item's `start` is its root."""

@@ -2,21 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
 from specdecode_kernels.interface import Heads, Linear
 from specdecode_runtime.cache.storage import KvStorage
-from specdecode_runtime.engine.batch import Batch, build_batch
+from specdecode_runtime.engine.batch import Batch
 from specdecode_runtime.engine.request import Request, Work
-from specdecode_runtime.engine.span import Span, slot_of
+from specdecode_runtime.engine.span import Span
 from specdecode_runtime.engine.target import Target
+from specdecode_runtime.graphs.replay import DraftPass, Recording
 from specdecode_runtime.models.eagle import FeatureNetwork
-from specdecode_runtime.speculative.drafter import Kept
+from specdecode_runtime.speculative.drafter import Kept, KeptNodes
 from specdecode_runtime.speculative.features import FeatureStore
-from specdecode_runtime.speculative.growth import Growth
 from specdecode_runtime.speculative.head import DraftHead
-from specdecode_runtime.speculative.model_drafter import ModelDrafter
+from specdecode_runtime.speculative.model_drafter import Build, Frontier, ModelDrafter
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,30 @@ class FeatureModel:
     cache: KvStorage
 
 
+def _forward(model: FeatureModel, features: FeatureStore, step: int, batch: Batch) -> Tensor:
+    assert batch.sources is not None
+    attend = model.head.kernels.plan_attention(model.heads, batch.layout, model.cache.tensor)
+    embedded = model.embedding.rows(batch.token_ids)
+    return model.network(embedded, features.read(batch.sources), attend, step)
+
+
 class _FeatureDrafter(ModelDrafter):
     """Draft KV of tree nodes is never kept: accepted tokens run again on the real features."""
 
     _catch_up_tokens = 1024
 
-    def __init__(self, model: FeatureModel, target: Target) -> None:
+    def __init__(
+        self, model: FeatureModel, target: Target, recording: Recording | None, steps: int = 1
+    ) -> None:
+        """`steps` counts those that have weights of their own."""
         super().__init__(model.head, target.pool, len(model.heads.rotation))
         self.taps = model.taps
-        self._model = model
-        self._features = FeatureStore(
-            target, model.taps, model.network.fuse, model.embedding.inputs
-        )
+        width = model.embedding.inputs
+        self._features = FeatureStore(target, model.taps, model.network.fuse, width)
+        self._steps = [
+            DraftPass(partial(_forward, model, self._features, step), width, target, recording)
+            for step in range(steps)
+        ]
 
     def replays(self, plan: Sequence[Work]) -> list[Work]:
         return self._features.gaps(
@@ -50,6 +63,18 @@ class _FeatureDrafter(ModelDrafter):
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
         self._features.observe(kept, taps)
 
+    def observe_ahead(
+        self, kept: Sequence[Kept], nodes: KeptNodes | None, taps: Mapping[int, Tensor]
+    ) -> None:
+        self._features.observe(kept, taps)
+        if nodes:
+            self._features.observe_nodes(nodes, taps)
+
+    def settle(self, landed: Sequence[Work]) -> None:
+        super().settle(landed)
+        for work in landed:
+            self._features.note(work.request, work.start, work.request.computed)
+
     def release(self, request: Request, *, finished: bool) -> None:
         super().release(request, finished=finished)
         self._features.forget(request)
@@ -58,30 +83,15 @@ class _FeatureDrafter(ModelDrafter):
         known = self._features.known[work.request]
         return min(known + 1, work.end) if known else 0
 
-    def _run(
-        self, spans: Sequence[Span], sources: Sequence[Sequence[int]], step: int
-    ) -> tuple[Batch, Tensor]:
-        """`sources` gives, for each token of each span, the KV entry whose feature it reads."""
-        model, kernels, size = self._model, self._head.kernels, self._page_size
-        batch = build_batch(spans, size, kernels.device)
-        features = self._features.read(
-            [
-                slot_of(span.pages, size, max(entry, 0))
-                for span, entries in zip(spans, sources, strict=True)
-                for entry in entries
-            ]
-        )
-        attend = kernels.plan_attention(model.heads, batch.layout, model.cache.tensor)
-        states = model.network(model.embedding.rows(batch.token_ids), features, attend, step)
-        return batch, states.index_select(0, batch.output_rows)
-
 
 class EagleDrafter(_FeatureDrafter):
     """A node's output stands in for its feature, in its slot, until the target supplies that."""
 
-    def _pass(self, level: int, chains: Mapping[Work, Span], growing: Sequence[Growth]) -> Tensor:
-        spans = [growth.span() for growth in growing] if level else list(chains.values())
-        batch, states = self._run(spans, [span.predecessors() for span in spans], level)
+    def _pass(
+        self, level: int, chains: Mapping[Work, Span], growing: Sequence[Frontier], build: Build
+    ) -> Tensor:
+        batch = build([each.span() for each in growing] if level else list(chains.values()), 0)
+        states = self._steps[0](batch)
         self._features.write(batch.layout.slots.index_select(0, batch.output_rows), states)
         return states
 
@@ -89,15 +99,16 @@ class EagleDrafter(_FeatureDrafter):
 class MultiLayerDrafter(_FeatureDrafter):
     """Each layer has its own KV, so each reads the new tokens and all of the tree so far."""
 
-    def __init__(self, model: FeatureModel, target: Target) -> None:
-        super().__init__(model, target)
-        self._min_passes = self._max_depth = len(model.cache.tensor)
+    def __init__(self, model: FeatureModel, target: Target, recording: Recording | None) -> None:
+        super().__init__(model, target, recording, len(model.cache.tensor))
+        self._min_passes = self._max_depth = len(self._steps)
 
-    def _pass(self, level: int, chains: Mapping[Work, Span], growing: Sequence[Growth]) -> Tensor:
-        trees = {growth.work: growth for growth in growing}
+    def _pass(
+        self, level: int, chains: Mapping[Work, Span], growing: Sequence[Frontier], build: Build
+    ) -> Tensor:
+        trees = {each.work: each for each in growing}
         spans = [
             trees[work].span_after(chain) if work in trees else replace(chain, outputs=0)
             for work, chain in chains.items()
         ]
-        sources = [[position - level - 1 for position in span.positions()] for span in spans]
-        return self._run(spans, sources, level)[1]
+        return self._steps[level](build(spans, level + 1))

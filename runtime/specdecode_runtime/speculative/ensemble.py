@@ -8,9 +8,18 @@ from torch import Tensor
 
 from specdecode_control.policy import Band
 from specdecode_control.tuning.estimate import Estimate
+from specdecode_runtime.engine.futures import Futures
 from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.engine.streams import floats
 from specdecode_runtime.speculative.calibration import Calibration
-from specdecode_runtime.speculative.drafter import Drafter, Kept, ProbingBand
+from specdecode_runtime.speculative.drafter import (
+    AheadDrafter,
+    Drafter,
+    Forest,
+    Kept,
+    KeptNodes,
+    ProbingBand,
+)
 from specdecode_runtime.speculative.model_drafter import ModelDrafter
 from specdecode_runtime.speculative.patience import Patience
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
@@ -22,6 +31,8 @@ _STRONG_MATCH = 0.75
 _ENOUGH_TREES = 12
 _WORKING_MEMORY = 60
 _RESTING_MEMORY = 12  # Only probes measure a model that rests, so each counts for more.
+# A guess at how much longer a step takes when the device waits for the host.
+_COST_OF_WAITING = 1.15
 
 
 def _profit(tree: Tree, band: Band) -> float:
@@ -30,7 +41,7 @@ def _profit(tree: Tree, band: Band) -> float:
     return sum(chance - band.price(index) for index, chance in enumerate(chances))
 
 
-class Ensemble(Drafter):
+class Ensemble(AheadDrafter):
     def __init__(self, ngram: Drafter | None, model: ModelDrafter | None) -> None:
         self.taps = model.taps if model else ()
         self._ngram = ngram
@@ -41,6 +52,8 @@ class Ensemble(Drafter):
         self._unions: list[tuple[Request, Union]] = []
         self._model_profits: defaultdict[tuple[int, bool], Estimate] = defaultdict(Estimate)
         """What the model adds to n-gram, less its cost. By band and strength of match."""
+        self._model_promises: dict[int, Estimate] = {}
+        """The tokens that the model's trees add when it runs ahead. By band."""
 
     def propose(self, plan: Sequence[Work], band: Band) -> list[Tree]:
         found = self._ngram.propose(plan, band) if self._ngram else [NO_TREE] * len(plan)
@@ -62,11 +75,58 @@ class Ensemble(Drafter):
         return self._model.replays(plan) if self._model else []
 
     def observe(self, kept: Sequence[Kept], taps: Mapping[int, Tensor]) -> None:
-        for request, union in self._unions:
-            union.learn(request.tokens)
-        self._unions = []
+        self._learn()
         for source in self._sources:
             source.observe(kept, taps)
+
+    def can_run_ahead(self, requests: Sequence[Request], band: Band) -> bool:
+        """N-gram needs the latest tokens. It is asked about the text as it was a step ago, and the
+        engine waits for it while it promises enough more than the model gives."""
+        if not (self._ngram and self._model):
+            return bool(self._model)
+        ends = {request: len(request.tokens) for request in requests if request.generated}
+        works = [Work(request, end - 1, end, band.depth) for request, end in ends.items()]
+        promised = 0.0
+        for work, matches in zip(works, self._ngram.propose(works, band), strict=True):
+            union = Union(work, [matches, NO_TREE], self._calibration)
+            promised += sum(union.tree.probabilities) / len(works)
+            if work.request.ahead:  # The step in flight will show whether it was right.
+                self._unions.append((work.request, union))
+        model = self._model_promises.get(band.min_batch_size)
+        return not model or 1 + promised <= _COST_OF_WAITING * (1 + model.value)
+
+    def propose_ahead(self, plan: Sequence[Work], band: Band, futures: Futures) -> Forest | None:
+        if not self._model:
+            return None
+        if isinstance(band, ProbingBand) and band.paused:
+            plan = self._work_for_model(dict.fromkeys(plan, NO_TREE), band)
+        grove = self._model.propose_ahead(plan, band, futures)
+        self.is_behind = self._model.is_behind
+        if not grove.works:
+            return None
+        sampled = [work.request.job.sampling.temperature > 0 for work in grove.works]
+        trust = [self._calibration.line((False, True), each) for each in sampled]
+        lines = floats(trust, futures.device)
+        return Forest(grove.works, grove.best, grove.lengths, lines, grove.size)
+
+    def observe_ahead(
+        self, kept: Sequence[Kept], nodes: KeptNodes | None, taps: Mapping[int, Tensor]
+    ) -> None:
+        if self._model:
+            self._model.observe_ahead(kept, nodes, taps)
+
+    def review(self, trees: Mapping[Work, Tree], band: Band) -> list[Tree]:
+        calibrated = [self._unite(work, NO_TREE, guesses) for work, guesses in trees.items()]
+        if calibrated:
+            mean = sum(sum(tree.probabilities) for tree in calibrated) / len(calibrated)
+            earlier = self._model_promises.get(band.min_batch_size, Estimate())
+            self._model_promises[band.min_batch_size] = earlier.joined(mean, 1, _WORKING_MEMORY)
+        return calibrated
+
+    def settle(self, landed: Sequence[Work]) -> None:
+        self._learn()
+        if self._model:
+            self._model.settle(landed)
 
     def release(self, request: Request, *, finished: bool) -> None:
         for source in self._sources:
@@ -75,6 +135,11 @@ class Ensemble(Drafter):
     def flush(self) -> None:
         for source in self._sources:
             source.flush()
+
+    def _learn(self) -> None:
+        for request, union in self._unions:
+            union.learn(request.tokens)
+        self._unions = []
 
     def _unite(self, work: Work, matches: Tree, guesses: Tree) -> Tree:
         if not (len(matches) or len(guesses)):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.engine.span import slot_of
+from specdecode_runtime.engine.streams import integers
 from specdecode_runtime.engine.target import Target
-from specdecode_runtime.speculative.drafter import Kept
+from specdecode_runtime.speculative.drafter import Kept, KeptNodes
 from specdecode_runtime.speculative.progress import Progress
 
 # Tokens a step that the target may compute again, for a draft that arrived after they did.
@@ -31,8 +31,9 @@ class FeatureStore:
         self._gap_ends: dict[Request, int] = {}
         """Where the features start again, for a request that has a gap."""
 
-    def read(self, slots: Sequence[int]) -> Tensor:
-        return self._rows.index_select(0, self._indexes(slots)).float()
+    def read(self, slots: Tensor | Sequence[int]) -> Tensor:
+        indexes = slots if isinstance(slots, Tensor) else self._indexes(slots)
+        return self._rows.index_select(0, indexes).float()
 
     def write(self, slots: Tensor, features: Tensor) -> None:
         self._rows.index_copy_(0, slots, features.to(self._rows.dtype))
@@ -46,16 +47,24 @@ class FeatureStore:
             request, end = each.request, each.start + len(each.rows)
             rows += each.rows
             slots += (slot_of(request.pages, size, index) for index in range(each.start, end))
-            if self.known[request] < each.start:
-                self._gap_ends.setdefault(request, each.start)
-            elif end < self._gap_ends.get(request, end):
-                self.known[request] = max(end, self.known[request])
-            else:
-                self._gap_ends.pop(request, None)
-                self.known[request] = request.computed
-        indexes = self._indexes(rows)
-        states = [taps[tap].index_select(0, indexes) for tap in self._taps]
-        self.write(self._indexes(slots), self._fuse(states))
+            self.note(request, each.start, end)
+        if rows:
+            self._record(self._indexes(rows), self._indexes(slots), taps)
+
+    def observe_nodes(self, nodes: KeptNodes, taps: Mapping[int, Tensor]) -> None:
+        """The caller notes them once it knows how many there are."""
+        rows = nodes.output_rows.index_select(0, nodes.accepted.rows.flatten())
+        self._record(rows, nodes.accepted.destinations.flatten(), taps)
+
+    def note(self, request: Request, start: int, end: int) -> None:
+        """That these positions have their features."""
+        if self.known[request] < start:
+            self._gap_ends.setdefault(request, start)
+        elif end < self._gap_ends.get(request, end):
+            self.known[request] = max(end, self.known[request])
+        else:
+            self._gap_ends.pop(request, None)
+            self.known[request] = request.computed
 
     def gaps(self, requests: Sequence[Request]) -> list[Work]:
         """Some of what is missing. Reading it again rewrites the target's KV with the same bits."""
@@ -72,5 +81,8 @@ class FeatureStore:
         self.known.forget(request)
         self._gap_ends.pop(request, None)
 
+    def _record(self, rows: Tensor, slots: Tensor, taps: Mapping[int, Tensor]) -> None:
+        self.write(slots, self._fuse([taps[tap].index_select(0, rows) for tap in self._taps]))
+
     def _indexes(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._rows.device)
+        return integers(values, self._rows.device)

@@ -19,6 +19,7 @@ from specdecode_runtime.checkpoint.token_map import read_token_map
 from specdecode_runtime.checkpoint.vocabulary import require_same_tokenizer
 from specdecode_runtime.checkpoint.weights import Weights
 from specdecode_runtime.engine.target import Target
+from specdecode_runtime.graphs.replay import Recording
 from specdecode_runtime.models.decoder import Decoder
 from specdecode_runtime.models.eagle import (
     Eagle,
@@ -50,6 +51,7 @@ class _Checkpoint:
     folder: Path
     weights: Weights
     target: Target
+    recording: Recording | None
 
     def parts(self, config: ModelConfig) -> Parts:
         """A draft's experts are never spread over ranks, so each set of ranks drafts on its own."""
@@ -57,6 +59,8 @@ class _Checkpoint:
         on_cpu = kernels.device.type == "cpu"
         int8 = {"int8": True, "none": False, "auto": on_cpu}[self.draft.quantization]
         dtype, group = torch.int8 if int8 else storage_dtype(config), self.target.ranks.tensor
+        if self.recording:  # It is recorded on the loader's thread, which must join no collective.
+            group = ALONE
         if problem := why_not_split(config, group.size):
             _log.warning("every rank holds the whole draft, since %s", problem)
         return Parts(self.weights, config, kernels, dtype, ALONE if problem else group)
@@ -84,12 +88,13 @@ def _standalone(checkpoint: _Checkpoint) -> ModelDrafter:
     model = Decoder(parts, checkpoint.positions(config))
     head = DraftHead(parts.kernels, model.head, model.norm, sharpness=_STANDALONE_SHARPNESS)
     head = checkpoint.cut(head, parts.dtype)
-    return StandaloneDrafter(model, head, checkpoint.cache(config, model.heads), target)
+    cache = checkpoint.cache(config, model.heads)
+    return StandaloneDrafter(model, head, cache, target, checkpoint.recording)
 
 
 def _feature_drafter(
     network_type: Callable[[Parts, HeadLayout, Decoder], FeatureNetwork],
-    drafter_type: Callable[[FeatureModel, Target], ModelDrafter],
+    drafter_type: Callable[[FeatureModel, Target, Recording | None], ModelDrafter],
     checkpoint: _Checkpoint,
 ) -> ModelDrafter:
     target = checkpoint.target.model
@@ -109,7 +114,7 @@ def _feature_drafter(
         checkpoint.cut(replace(head, norm=network.head_norm), parts.dtype),
         checkpoint.cache(layout.config, heads),
     )
-    return drafter_type(model, checkpoint.target)
+    return drafter_type(model, checkpoint.target, checkpoint.recording)
 
 
 def _own_or_shared(parts: Parts, name: str, shared: Linear) -> Linear:
@@ -148,7 +153,7 @@ _LOADERS: dict[Kind, Callable[[_Checkpoint], ModelDrafter]] = {
 }
 
 
-def _model_drafter(draft: Draft, target: Target) -> ModelDrafter:
+def _model_drafter(draft: Draft, target: Target, recording: Recording | None) -> ModelDrafter:
     asked = Kind.of(draft).asked_as
     folder = resolve(draft.source or "", pickles=True)
     with Weights(folder, pickles=True) as weights:
@@ -158,10 +163,10 @@ def _model_drafter(draft: Draft, target: Target) -> ModelDrafter:
                 Reason.DRAFT_INCOMPATIBLE,
                 f"the tensors of {draft.source} do not fit {asked}; use {found[0].asked_as}",
             )
-        return _LOADERS[kind](_Checkpoint(draft, kind, folder, weights, target))
+        return _LOADERS[kind](_Checkpoint(draft, kind, folder, weights, target, recording))
 
 
-def load_drafter(draft: Draft, target: Target) -> Drafter:
+def load_drafter(draft: Draft, target: Target, recording: Recording | None = None) -> Drafter:
     """For any algorithm but NONE."""
-    model = _model_drafter(draft, target) if draft.algorithm.needs_model else None
+    model = _model_drafter(draft, target, recording) if draft.algorithm.needs_model else None
     return Ensemble(NgramDrafter(draft.ngram) if draft.ngram.enabled else None, model)

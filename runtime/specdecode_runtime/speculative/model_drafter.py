@@ -1,16 +1,22 @@
 """What all draft models do alike: catch up with the text, then grow a tree level by level."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from torch import Tensor
 
 from specdecode_control.policy import MAX_STEPS, Band
 from specdecode_runtime.cache.pages import PagePool
+from specdecode_runtime.engine.batch import Batch, build_batch
+from specdecode_runtime.engine.futures import Futures
 from specdecode_runtime.engine.request import Request, Work
-from specdecode_runtime.engine.span import Span
+from specdecode_runtime.engine.span import Span, slot_of
+from specdecode_runtime.engine.streams import integers
 from specdecode_runtime.sampling.draws import build_draws
-from specdecode_runtime.speculative.drafter import Drafter
+from specdecode_runtime.speculative.drafter import Drafter, Kept, KeptNodes
+from specdecode_runtime.speculative.grove import Grove
 from specdecode_runtime.speculative.growth import Growth
 from specdecode_runtime.speculative.head import DraftHead
 from specdecode_runtime.speculative.patience import Patience
@@ -19,6 +25,21 @@ from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
 # Enough to make up for another draft's turn in a few steps, however large the batch.
 _CATCH_UP_TOKENS_A_REQUEST = 8
+
+Build = Callable[[Sequence[Span], int | None], Batch]
+"""With a lag, the batch has sources: the entries that many positions back, or with a lag of zero,
+each token's predecessor on its path."""
+
+
+class Frontier(Protocol):
+    """A tree that is growing, on the host or on the device."""
+
+    @property
+    def work(self) -> Work: ...
+
+    def span(self) -> Span: ...
+
+    def span_after(self, chain: Span) -> Span: ...
 
 
 class ModelDrafter(Drafter):
@@ -33,22 +54,22 @@ class ModelDrafter(Drafter):
         self._positions = positions
         self._progress = Progress(pool)
         self._growths: dict[Request, Growth] = {}
+        self._read_ahead: set[Request] = set()
+        """Those whose tokens in flight have draft KV."""
 
     def propose(
         self, plan: Sequence[Work], band: Band, patience: Patience | None = None
     ) -> list[Tree]:
         """Without `patience`, every tree is grown to its full depth."""
-        fitting = [work for work in plan if self._fits(work)]
-        chains = self._catch_up(fitting)
+        chains = self._catch_up(plan)
         self._growths = {
             work.request: Growth(work, band, min(work.depth, self._max_depth), patience)
             for work, chain in chains.items()
             if chain.outputs
         }
-        self.is_behind = any(work.depth and work.request not in self._growths for work in fitting)
         growing, level = list(self._growths.values()), 0
         while growing or (chains and level < self._min_passes):
-            states = self._pass(level, chains, growing)
+            states = self._pass(level, chains, growing, self._build)
             if growing:
                 self._grow(growing, states, band)
             growing, level = [growth for growth in growing if growth.frontier], level + 1
@@ -57,12 +78,36 @@ class ModelDrafter(Drafter):
             for work in plan
         ]
 
+    def propose_ahead(self, plan: Sequence[Work], band: Band, futures: Futures) -> Grove:
+        depth = min(band.depth, self._max_depth)
+        grove, level = Grove(self._catch_up(plan), band, depth, futures, self._page_size), 0
+        while grove.growing or (grove.chains and level < self._min_passes):
+            states = self._pass(level, grove.chains, grove.growing, grove.build)
+            if grove.growing:
+                grove.grow(self._head.guess(states, grove.draws(), band.top_k))
+            level += 1
+        self._read_ahead = {work.request for work in grove.works if work.request.ahead}
+        return grove
+
+    def observe_ahead(
+        self, kept: Sequence[Kept], nodes: KeptNodes | None, taps: Mapping[int, Tensor]
+    ) -> None:
+        """Draft KV needs no moving: the accepted tokens are read again in the next step."""
+
+    def settle(self, landed: Sequence[Work]) -> None:
+        for request in self._read_ahead:
+            self._progress[request] = len(request.tokens)
+        self._read_ahead = set()
+
     def release(self, request: Request, *, finished: bool) -> None:
         self._progress.forget(request)
         self._growths.pop(request, None)
+        self._read_ahead.discard(request)
 
     @abstractmethod
-    def _pass(self, level: int, chains: Mapping[Work, Span], growing: Sequence[Growth]) -> Tensor:
+    def _pass(
+        self, level: int, chains: Mapping[Work, Span], growing: Sequence[Frontier], build: Build
+    ) -> Tensor:
         """Runs the model, and gives a state for each frontier node of `growing`.
 
         `chains` holds the committed tokens that have no draft KV yet.
@@ -73,23 +118,39 @@ class ModelDrafter(Drafter):
         return work.end
 
     def _fits(self, work: Work) -> bool:
-        return len(work.request.tokens) + work.depth <= self._positions
+        return len(work.request.tokens) + work.request.ahead + work.depth <= self._positions
 
     def _catch_up(self, plan: Sequence[Work]) -> dict[Work, Span]:
         """Keeps pace with the target, and makes up some of any backlog."""
+        plan = [work for work in plan if self._fits(work)]
         budget = max(self._catch_up_tokens, _CATCH_UP_TOKENS_A_REQUEST * len(plan))
-        chains = {}
+        chains, self.is_behind = {}, False
         for work in plan:
-            request = work.request
-            start, readable = self._progress[request], self._readable(work)
+            request, known = work.request, min(work.end, len(work.request.tokens))
+            start, readable = self._progress[request], min(self._readable(work), known)
             pace = work.end - work.start + work.depth
             extra = min(max(readable - start - pace, 0), budget)
             budget -= extra
-            if (end := min(readable, start + pace + extra)) > start:
+            end = min(readable, start + pace + extra)
+            drafts = work.depth > 0 and end == known and end + request.ahead > start
+            self.is_behind |= work.depth > 0 and not drafts
+            if end > start or drafts:
                 self._progress[request] = end
-                drafts = int(work.depth > 0 and end == work.end)
-                chains[work] = Span(request.tokens[start:end], start, request.pages, (), drafts)
+                tokens = request.tokens[start:end]
+                chains[work] = Span(tokens, start, request.pages, (), int(drafts))
         return chains
+
+    def _build(self, spans: Sequence[Span], lag: int | None) -> Batch:
+        size, device = self._page_size, self._head.kernels.device
+        batch = build_batch(spans, size, device)
+        if lag is None:
+            return batch
+        sources = [
+            slot_of(span.pages, size, max(entry - lag, 0))
+            for span in spans
+            for entry in (span.positions() if lag else span.predecessors())
+        ]
+        return replace(batch, sources=integers(sources, device))
 
     def _grow(self, growths: Sequence[Growth], states: Tensor, band: Band) -> None:
         rows = [

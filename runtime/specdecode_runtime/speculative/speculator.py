@@ -2,20 +2,25 @@
 
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from specdecode_control.drafts import NO_DRAFTS, Draft, Drafts
 from specdecode_control.policy import NO_SPECULATION, Band
 from specdecode_control.stats import DraftState
+from specdecode_kernels.trees.interface import Nodes
+from specdecode_runtime.engine.futures import Futures
 from specdecode_runtime.engine.request import Request, Work
+from specdecode_runtime.engine.streams import floats, integers
 from specdecode_runtime.speculative.agenda import Agenda, Brief
-from specdecode_runtime.speculative.drafter import Drafter, Kept
+from specdecode_runtime.speculative.drafter import AheadDrafter, Drafter, Kept, KeptNodes
 from specdecode_runtime.speculative.judge import Judge
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
+from specdecode_runtime.speculative.widths import Widths
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +36,18 @@ def _turns(drafts: Drafts) -> Iterator[Draft]:
             yield from [draft] * WINDOW_STEPS
 
 
+@dataclass(frozen=True)
+class Proposal:
+    """What a step that runs ahead has drafted, on the device."""
+
+    draft: Draft
+    band: Band
+    rows: Mapping[Work, int] = field(default_factory=dict)
+    """Of the two below."""
+    drafted: Nodes | None = None
+    verified: Nodes | None = None
+
+
 class Speculator:
     def __init__(self) -> None:
         self.policy = NO_SPECULATION
@@ -44,10 +61,18 @@ class Speculator:
         """Whether this step's draft has yet to make up for the other's turn."""
         self._agendas = {False: Agenda(), True: Agenda()}
         self._turns = _turns(NO_DRAFTS)
+        self._widths: defaultdict[Draft, Widths] = defaultdict(Widths)
+        self._witnesses: set[Draft] = set()
+        """Those that were here when the step in flight was launched."""
 
     @property
     def taps(self) -> set[int]:
         return {tap for drafter in self.resident.values() for tap in drafter.taps}
+
+    @property
+    def has_newcomer(self) -> bool:
+        """A drafter that did not see the step in flight cannot build on it."""
+        return not self._witnesses.issuperset(self.resident)
 
     def missing(self, drafts: Drafts) -> list[Draft]:
         """Those that `install` needs a drafter for. The others keep theirs, with its state."""
@@ -56,6 +81,7 @@ class Speculator:
     def install(self, drafts: Drafts, loaded: Mapping[Draft, Drafter]) -> None:
         known = {**self.resident, **loaded}
         self.resident = {draft: known[draft] for draft in drafts.all if draft != NO_DRAFTS.stable}
+        self._witnesses = (self._witnesses & set(self.resident)) - set(loaded)
         self.state = DraftState(active=drafts)
         self._turns = _turns(drafts)
 
@@ -75,7 +101,7 @@ class Speculator:
     def propose(self, plan: Sequence[Work]) -> list[Tree]:
         """Gives the trees to verify."""
         band = self.brief.drafts
-        if band.depth:
+        if band.depth and self.current in self.resident:
             with self._guard(self.current):
                 trees = self.resident[self.current].propose(plan, band)
                 for work, tree in zip(plan, trees, strict=True):
@@ -97,6 +123,58 @@ class Speculator:
             with self._guard(draft):
                 drafter.observe(kept, taps)
 
+    def can_run_ahead(self, requests: Sequence[Request]) -> bool:
+        """Whether this step can be drafted without the tokens of the one in flight."""
+        drafters, band = self._ahead_drafters(), self.brief.drafts
+        if len(drafters) < len(self.resident):
+            return False
+        if band.depth:
+            with self._guard(self.current):
+                return drafters[self.current].can_run_ahead(requests, band)
+        return True
+
+    def propose_ahead(self, plan: Sequence[Work], futures: Futures) -> Proposal:
+        draft, band, verifies = self.current, self.brief.drafts, self.brief.verifies
+        if band.depth and (drafter := self._ahead_drafters().get(draft)):
+            with self._guard(draft):
+                if forest := drafter.propose_ahead(plan, band, futures):
+                    rows = {work: row for row, work in enumerate(forest.works)}
+                    width = min(self._widths[draft].width(verifies), forest.size)
+                    if not width:
+                        return Proposal(draft, band, rows, forest.nodes)
+                    prices = floats([verifies.price(at) for at in range(width)], futures.device)
+                    lasts = integers([work.request.limit - 1 for work in rows], futures.device)
+                    reach = (lasts - forest.lengths).clamp(max=verifies.depth)
+                    verified = futures.kernels.prune(forest.nodes, forest.trust, prices, reach)
+                    return Proposal(draft, band, rows, forest.nodes, verified)
+        return Proposal(draft, band)
+
+    def observe_ahead(
+        self, kept: Sequence[Kept], nodes: KeptNodes | None, taps: Mapping[int, Tensor]
+    ) -> None:
+        self._witnesses = set(self.resident)
+        for draft, drafter in self._ahead_drafters().items():
+            with self._guard(draft):
+                drafter.observe_ahead(kept, nodes, taps)
+
+    def review(self, proposal: Proposal, trees: Mapping[Work, Tree]) -> None:
+        """Takes what was drafted, as the step lands."""
+        draft, band = proposal.draft, proposal.band
+        if draft in self._witnesses:
+            with self._guard(draft):
+                calibrated = self._ahead_drafters()[draft].review(trees, band)
+                for work, tree in zip(trees, calibrated, strict=True):
+                    self.judge.enter(draft.name, work, band.top_k, tree)
+                self._widths[draft].learn([t for t in calibrated if t], band.draft_tokens - 1)
+
+    def settle(self, landed: Sequence[Work]) -> None:
+        for work in landed:
+            self.judge.follow(work.request)
+        for draft, drafter in self._ahead_drafters().items():
+            if draft in self._witnesses:
+                with self._guard(draft):
+                    drafter.settle(landed)
+
     def release(self, request: Request, *, finished: bool) -> None:
         self.judge.forget(request)
         for draft, drafter in self.resident.items():
@@ -107,6 +185,9 @@ class Speculator:
         for draft, drafter in self.resident.items():
             with self._guard(draft):
                 drafter.flush()
+
+    def _ahead_drafters(self) -> dict[Draft, AheadDrafter]:
+        return {key: each for key, each in self.resident.items() if isinstance(each, AheadDrafter)}
 
     @contextmanager
     def _guard(self, draft: Draft) -> Iterator[None]:

@@ -21,6 +21,14 @@ class Tree:
     levels: int = 0
     """How many steps of drafting it took."""
 
+    @classmethod
+    def from_columns(
+        cls, tokens: list[int], parents: list[int], scores: list[float], *, levels: int
+    ) -> "Tree":
+        """From a row of the device's `Nodes`, whose missing nodes come last."""
+        size = len(tokens) - tokens.count(-1)
+        return cls(tokens[:size], [parent + 1 for parent in parents[:size]], scores[:size], levels)
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
+from specdecode_kernels.trees.interface import TINY
 from specdecode_runtime.engine.request import Work
 from specdecode_runtime.speculative.calibration import Calibration, Estimate
 from specdecode_runtime.speculative.tree import Tree
-
-_TINY = 1e-12
 
 
 class Union:
@@ -27,7 +26,7 @@ class Union:
                     tokens.append(token)
                     parents.append(ours[parent])
                     claims.append([0.0] * len(trees))
-                claims[child][source] = max(reach[node] / max(reach[parent], _TINY), _TINY)
+                claims[child][source] = max(reach[node] / max(reach[parent], TINY), TINY)
                 ours.append(child)
 
         sampled = work.request.job.sampling.temperature > 0

@@ -1,0 +1,67 @@
+"""Traffic between the host and the device that stalls neither. On a CPU it is all immediate."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def _planning_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """A plain copy would wait for the step that is running. This one travels beside it."""
+    if device.type != "cuda":
+        return values
+    planning, computing = _planning_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(planning):
+        copy = values.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(planning)
+    copy.record_stream(computing)
+    return copy
+
+
+def integers(values: Sequence[Any], device: torch.device) -> Tensor:
+    return upload(torch.tensor(values, dtype=torch.int64), device)
+
+
+def floats(values: Sequence[Any], device: torch.device) -> Tensor:
+    return upload(torch.tensor(values, dtype=torch.float32), device)
+
+
+class Mark:
+    """The moment at which the device gets through the work that it has been given so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = None
+        self._time = time.perf_counter()
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def since(self, earlier: "Mark") -> float:
+        """Seconds, once this moment has come."""
+        if self._event is None or earlier._event is None:
+            return self._time - earlier._time
+        return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+class Download:
+    """Copies that wait for the work before them, and not for any that is given later."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self.done = Mark(device)
+
+    def result(self) -> list[list[Any]]:
+        self.done.wait()
+        return [copy.tolist() for copy in self._copies]

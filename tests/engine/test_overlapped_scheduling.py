@@ -1,0 +1,245 @@
+"""The host plans a step while the last one runs, and nothing that a client sees changes."""
+
+from dataclasses import replace
+from itertools import pairwise
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from device_doubles import StandInRecorder, watching
+from engines import CHAIN, TREE, job, prompt_of, record_trees, run, run_one, start, use
+from schedules import GREEDY, NARROW, SEEDED, bands, changes, configs, jobs, plain, run_changing
+from specdecode_control.drafts import NO_DRAFTS
+from specdecode_control.policy import PROBE_STEPS, Band, Policy, Probes
+from specdecode_control.tuning.window import between
+from specdecode_runtime.engine.messages import Sampling
+from specdecode_runtime.speculative.ensemble import Ensemble
+from tiny_drafts import ALL_DRAFTS, MODEL_DRAFTS, TARGET, VOCAB
+
+AHEAD_DRAFTS = [*MODEL_DRAFTS, "token map"]
+WIDE = Band(steps=3, top_k=12, draft_tokens=40)
+LONG = job(prompt_of(30, vocab=VOCAB), 150)
+
+
+@pytest.fixture(autouse=True)
+def _unwritten_memory_holds_nan():
+    torch.use_deterministic_algorithms(True)  # Which makes `torch.empty` fill with NaN.
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def overlapped(*arguments, **config):
+    return start(TARGET, *arguments, overlap_schedule=True, **config)
+
+
+def waits_in(engine, batch):
+    """The results, and the share of steps in which the host read anything but the step before."""
+    step, waited = engine.step, []
+
+    def watched():
+        with watching() as (stalls, _):
+            outputs = step()
+        waited.append(bool(stalls))
+        return outputs
+
+    with patch.object(engine, "step", watched):
+        return run(engine, batch), sum(waited) / len(waited)
+
+
+def without_penalties(one):
+    kept = {name: getattr(one.sampling, name) for name in ("temperature", "seed", "logit_bias")}
+    return replace(one, sampling=Sampling(**kept, top_p=one.sampling.top_p))
+
+
+@pytest.mark.parametrize("name", ALL_DRAFTS)
+@settings(max_examples=12)
+@given(
+    batch=st.lists(jobs.map(without_penalties), min_size=1, max_size=5),
+    forcing_waits=st.lists(jobs, max_size=1),
+    config=configs,
+    band=bands,
+    changes=changes,
+    aborts=st.dictionaries(st.integers(0, 20), st.integers(0, 5), max_size=2),
+    graphs=st.booleans(),
+)
+def test_any_schedule(drafts, name, batch, forcing_waits, config, band, changes, aborts, graphs):
+    recorder = StandInRecorder(checks=0) if graphs else None
+    engine = overlapped(drafts[name], band, recorder, **config)
+    run_changing(engine, drafts, band, batch + forcing_waits, changes, aborts, config["dtype"])
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED, NARROW], ids=["greedy", "seeded", "narrow"])
+def test_preemption_and_a_stop_inside_an_accepted_run(drafts, sampling):
+    engine = overlapped(drafts["standalone"], max_total_tokens=112, page_size=4)
+    batch = [job(prompt_of(9 + seed, seed, VOCAB), 40, sampling=sampling) for seed in range(4)]
+    batch.append(replace(batch[0], id="stops", stop_token_ids={plain(batch[0]).tokens[7]}))
+    results = run(engine, batch)
+    assert [result.tokens for result in results] == [plain(each).tokens for each in batch]
+    assert results[-1].finish == "stop"
+    assert engine.stats().preemptions
+
+
+@pytest.mark.parametrize(("name", "sampling"), [("standalone", SEEDED), ("multi-layer", NARROW)])
+def test_the_widest_tree_in_a_full_cache(drafts, name, sampling):
+    band = Band(steps=9, top_k=10, draft_tokens=64)
+    engine = overlapped(drafts[name], band, max_total_tokens=112)
+    one = job(prompt_of(12, 1, VOCAB), 100, sampling=sampling)
+    result = run_one(engine, one)
+    assert result.tokens == plain(one).tokens
+    assert result.accepted
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+@pytest.mark.parametrize("name", [None, *AHEAD_DRAFTS, "two drafts"])
+def test_no_step_reads_the_device_but_for_the_step_before(drafts, name, graphs):
+    recorder = StandInRecorder() if graphs else None
+    engine = overlapped(None, None, recorder, chunked_prefill_size=16, max_running_requests=2)
+    if name == "two drafts":
+        use(engine, drafts["eagle3"], candidate=drafts["standalone"])
+    elif name:
+        use(engine, drafts[name])
+    batch = [
+        job(prompt_of(length, length, VOCAB), tokens, sampling=sampling)
+        for length, tokens, sampling in [(5, 30, GREEDY), (20, 6, SEEDED), (40, 12, NARROW)]
+    ]
+    expected = [plain(each).tokens for each in batch]
+    with patch.object(engine, "stats", return_value=engine.stats()), watching() as (stalls, log):
+        results = run(engine, batch)
+    assert [result.tokens for result in results] == expected
+    assert not stalls
+    assert not name or sum(result.drafted for result in results)
+    assert not graphs or recorder.replays.total() >= len(log) // 2
+
+    # Each step is under way before the host waits for the one before it.
+    steps = [download for event, download in log if event == "start"]
+    early = [
+        log.index(("start", after)) < log.index(("wait", before))
+        for before, after in pairwise(steps)
+    ]
+    assert len(early) > 8
+    assert early.count(False) <= 1  # Where all that run are in their last step.
+
+
+def test_the_count_sees_the_reads_of_a_step_that_the_host_drives(drafts):
+    assert waits_in(start(TARGET, drafts["eagle3"]), [job([5, 6, 7], 6)])[1] == 1
+
+
+def test_penalties_force_a_wait_for_as_long_as_they_run(drafts):
+    penalized = job([5, 6, 7], 6, sampling=Sampling(repetition_penalty=1.5))
+    results, share = waits_in(overlapped(drafts["eagle3"]), [penalized, job([8, 9], 40)])
+    assert results[0].tokens == plain(penalized).tokens
+    assert 0 < share < 0.3
+
+
+def test_beside_a_model_the_engine_waits_for_ngram_only_where_that_promises_more(drafts):
+    fresh = job(prompt_of(20, 0, VOCAB), 80, sampling=Sampling(temperature=2.0))
+    predicted = replace(fresh, prediction=plain(fresh).tokens)
+    [alone], seldom = waits_in(overlapped(drafts["merged eagle3"]), [fresh])
+    [helped], often = waits_in(overlapped(drafts["merged eagle3"]), [predicted])
+    assert alone.tokens == helped.tokens == predicted.prediction
+    assert seldom < 0.2 < 0.6 < often
+    assert helped.accepted > 50 > 30 > alone.accepted
+
+
+@pytest.mark.parametrize("name", MODEL_DRAFTS)
+def test_the_device_drafts_the_trees_that_the_host_does(drafts, name):
+    """Also after a late start, a prefix-cache hit and chunks, so no draft state is missing."""
+    one, found, review = job(prompt_of(41, vocab=VOCAB), 40, sampling=NARROW), {}, Ensemble.review
+
+    def recording(ensemble, trees, band):
+        found.update({work.end: tree for work, tree in trees.items() if work.depth == band.depth})
+        return review(ensemble, trees, band)
+
+    engine = overlapped(page_size=4, chunked_prefill_size=7)
+    run_one(engine, job(one.prompt[:20], 2))
+    with patch.object(Ensemble, "review", recording):
+        result = run_one(engine, one, lambda step: step == 6 and use(engine, drafts[name], WIDE))
+    assert result.accepted
+    assert result.cached_tokens == 20
+
+    host, text = start(TARGET, drafts[name], WIDE), one.prompt + result.tokens
+    expected, whole = record_trees(host), {end: tree for end, tree in found.items() if tree}
+    assert len(whole) > 4
+    for end, tree in whole.items():
+        again = job(text[: end - 1], WIDE.steps + 2, sampling=NARROW)
+        run_one(host, again)
+        theirs = expected[again.id, end]
+        assert (tree.tokens, tree.parents) == (theirs.tokens, theirs.parents)
+        assert tree.probabilities == pytest.approx(theirs.probabilities, rel=1e-5)
+
+
+def test_the_tuner_and_a_canary_get_their_counts(drafts):
+    stable, candidate, engine = drafts["standalone"], drafts["eagle3"], overlapped()
+    use(engine, stable, candidate=candidate)
+    engine.speculator.policy = Policy(bands=(CHAIN,), candidate_bands=(replace(CHAIN, steps=1),))
+    result, stats = run_one(engine, LONG), engine.stats()
+    costs = [cost for cost in stats.step_costs if not cost.prefill]
+    assert {(cost.drafter, cost.draft_steps) for cost in costs} == {
+        (stable.name, 3),
+        (candidate.name, 1),
+    }
+    assert all(cost.draft_seconds > 0 < cost.verify_seconds for cost in costs)
+    assert sum(cost.committed_tokens for cost in costs) == len(result.tokens) - 1
+    assert 0 < sum(cost.count for cost in costs if cost.catch_up) < 10
+    assert stats.acceptance[stable.name].length > 2 > stats.acceptance[candidate.name].length
+    judged = sum(sum(slot.right) for slots in stats.slots.values() for slot in slots)
+    assert judged == result.accepted
+
+
+def test_prices_mask_nodes_and_narrow_the_tree_but_leave_the_depth(drafts):
+    priced = replace(TREE, node_prices=(0.1, 0.3, 0.5), step_price=0.3)
+    good, useless = overlapped(drafts["standalone"], priced), overlapped(drafts["eagle3"], priced)
+    results = [run_one(engine, LONG) for engine in (good, useless)]
+    assert results[0].accepted > 0.6 * results[0].drafted > 0
+
+    def commonest(engine):
+        return max(engine.stats().step_costs, key=lambda cost: cost.count)
+
+    assert commonest(useless).tokens < commonest(good).tokens < TREE.draft_tokens
+    assert commonest(good).draft_levels == TREE.steps * commonest(good).count
+
+
+def test_probes_judge_a_paused_draft(drafts):
+    probes = Probes(every=30, steps=3, top_k=2, draft_tokens=4)
+    paused = Band(steps=0, top_k=1, draft_tokens=1, node_prices=(0.1,), probes=probes)
+    engine = overlapped(drafts["standalone"], paused)
+    result = run_one(engine, LONG)
+    window = between([(None, engine.stats())], drafts["standalone"].name)
+    begun = sum(cost.probes_begun for cost in window.costs)
+    assert 0 < result.drafted <= begun * (probes.draft_tokens - 1)
+    first = next(slot for slot in window.slots if (slot.depth, slot.rank) == (1, 0))
+    assert sum(first.right) >= begun * (PROBE_STEPS - 2)
+
+
+@pytest.mark.parametrize(
+    "method", ["can_run_ahead", "propose_ahead", "observe_ahead", "review", "settle"]
+)
+def test_a_drafter_that_raises_is_dropped(drafts, method):
+    engine, one = overlapped(drafts["eagle3"]), job([5, 6, 7], 12, sampling=NARROW)
+    broken = patch.object(Ensemble, method, side_effect=RuntimeError("broken"))
+    try:
+        [result] = run(engine, [one], lambda step: step == 3 and broken.start(), may_crash=True)
+    finally:
+        broken.stop()
+    assert result.tokens == plain(one).tokens
+    assert engine.stats().drafts.active == NO_DRAFTS
+
+
+def test_scores_and_states_are_those_of_the_plain_engine(drafts):
+    one = job(prompt_of(20, 2, VOCAB), 8, logprobs=1, prompt_logprobs=True, hidden_states=True)
+    batch = [one, replace(one, id="only scored", max_tokens=0)]
+    results = run(overlapped(drafts["standalone"], chunked_prefill_size=6), batch)
+    for each, result in zip(batch, results, strict=True):
+        assert replace(result, drafted=0, accepted=0) == plain(each)
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_other_back_ends_give_the_tokens_of_the_reference(drafts, backend):
+    one, band = job([5, 6, 7], 6, sampling=SEEDED), Band(steps=2, top_k=2, draft_tokens=4)
+    expected = run_one(start(TARGET, kernel_backend="reference"), one).tokens
+    result = run_one(overlapped(drafts["standalone"], band, kernel_backend=backend), one)
+    assert result.tokens == expected
+    assert result.accepted
