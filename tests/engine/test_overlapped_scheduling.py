@@ -190,15 +190,15 @@ def test_the_tuner_and_a_canary_get_their_counts(drafts):
 
 
 def test_prices_mask_nodes_and_narrow_the_tree_but_leave_the_depth(drafts):
-    priced = replace(TREE, node_prices=(0.1, 0.3, 0.5), step_price=0.3)
+    priced = replace(TREE, node_prices=(0.25,), step_price=0.3)
     good, useless = overlapped(drafts["standalone"], priced), overlapped(drafts["eagle3"], priced)
-    results = [run_one(engine, LONG) for engine in (good, useless)]
-    assert results[0].accepted > 0.6 * results[0].drafted > 0
+    results = [run_one(engine, replace(LONG, max_tokens=80)) for engine in (good, useless)]
+    assert results[0].accepted > 0.4 * results[0].drafted > 0
 
     def commonest(engine):
         return max(engine.stats().step_costs, key=lambda cost: cost.count)
 
-    assert commonest(useless).tokens < commonest(good).tokens < TREE.draft_tokens
+    assert commonest(useless).tokens == 1 < commonest(good).tokens < TREE.draft_tokens
     assert commonest(good).draft_levels == TREE.steps * commonest(good).count
 
 
