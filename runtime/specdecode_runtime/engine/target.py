@@ -54,8 +54,12 @@ class Target:
 
     @property
     def slots(self) -> int:
-        """The page after the pool's last is for padding to write to."""
-        return (self.pool.total + 1) * self.pool.page_size
+        return self.scratch_slot + self.pool.page_size
+
+    @property
+    def scratch_slot(self) -> int:
+        """The start of one page beyond the pool's, which padding writes to."""
+        return self.pool.total * self.pool.page_size
 
 
 def load_target(config: EngineConfig, ranks: Ranks) -> Target:
