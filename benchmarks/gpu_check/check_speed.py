@@ -114,7 +114,11 @@ def _time_engine(
         max_total_tokens=None if timer.device.type == "cuda" else 256,
         prefix_cache=False,
     )
+    started = time.monotonic()
     engine = Engine(config)
+    print(
+        f"  started in {time.monotonic() - started:.0f} s, with KV for {engine.target.slots} tokens"
+    )
 
     def measure(tokens: int) -> tuple[float, float]:
         """A whole step, and the part of it that is the target's."""

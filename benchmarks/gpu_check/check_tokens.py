@@ -1,88 +1,124 @@
 """The same tokens alone or in a batch, with a draft or none, and with graphs on or off."""
 
-from dataclasses import replace
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from engines import TREE, job, model_draft, prompt_of, run, use
+from engines import TREE, job, model_draft, prompt_of, run, set_band, use
+from specdecode_control.drafts import Drafts
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
-from specdecode_runtime.engine.messages import Sampling
+from specdecode_runtime.engine.messages import Job, Output, Sampling
 from tiny_models import write_model, write_noisy_copy
 
 _WIDE = {"hidden_size": 256, "intermediate_size": 1536, "max_position_embeddings": 2048}
-_MODELS = {
-    "llama": _WIDE | {"num_attention_heads": 8, "head_dim": 128},
-    "deepseek_v3": _WIDE
-    | {
-        "moe_intermediate_size": 128,
-        "q_lora_rank": 128,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "head_dim": 64,
-        "v_head_dim": 128,
-    },
+_LATENT = {
+    "moe_intermediate_size": 128,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "head_dim": 64,
+    "v_head_dim": 128,
 }
 _SAMPLINGS = Sampling(), Sampling(temperature=0.8, top_k=50, top_p=0.95, seed=1)
 
 
+@dataclass(frozen=True)
+class _Case:
+    family: str
+    shape: dict[str, int]
+    lengths: tuple[int, ...] = (1, 7, 60, 250, 251, 700, 1500, *range(20, 33))
+    tokens: int = 48
+
+
+_REAL = (
+    _Case("llama", _WIDE | {"num_attention_heads": 8, "head_dim": 128}),
+    _Case("deepseek_v3", _WIDE | _LATENT),
+)
+_TINY = _Case("llama", {"num_hidden_layers": 1, "num_key_value_heads": 1}, (1, 2), 3)
+
+
 def check(device: torch.device, folder: Path) -> list[str]:
-    if device.type == "cpu":
-        return _compare(device, folder / "llama", "llama", {"num_hidden_layers": 1}, [2, 3], 3)
-    lengths = [1, 7, 60, 250, 251, 700, 1500, *range(20, 33)]
-    return [
-        failure
-        for family, shape in _MODELS.items()
-        for failure in _compare(device, folder / family, family, shape, lengths, 48)
-    ]
+    failures = []
+    for case in _REAL if device.type == "cuda" else [_TINY]:
+        for finding, good in _findings(case, device, folder / case.family):
+            print(line := f"{case.family}, {finding}", flush=True)
+            failures += [] if good else [line]
+    return failures
 
 
-def _compare(
-    device: torch.device,
-    folder: Path,
-    family: str,
-    shape: dict[str, int],
-    lengths: list[int],
-    tokens: int,
-) -> list[str]:
-    target = write_model(folder / "target", family, dtype="bfloat16", **shape)
+def _findings(case: _Case, device: torch.device, folder: Path) -> Iterator[tuple[str, bool]]:
+    real = device.type == "cuda"
+    target = write_model(folder / "target", case.family, dtype="bfloat16", **case.shape)
     draft = model_draft("STANDALONE", write_noisy_copy(target, folder / "draft", 0.003))
+    band = TREE if real else replace(TREE, steps=1, top_k=2, draft_tokens=3)
+    context = max(case.lengths) + case.tokens
     config = EngineConfig(
         folder=target,
-        device="cuda" if device.type == "cuda" else "cpu",
+        device="cuda" if real else "cpu",
         kernel_backend="triton",
-        max_total_tokens=len(lengths) * (max(lengths) + 128),
-        max_running_requests=len(lengths),
-        context_length=max(lengths) + 64,
+        max_total_tokens=len(case.lengths) * (context + 64),
+        max_running_requests=len(case.lengths),
+        context_length=context,
         prefix_cache=False,
     )
     # Logprobs show a single changed bit.
     jobs = [
-        job(prompt_of(length, index), tokens, sampling=_SAMPLINGS[index % 2], logprobs=0)
-        for index, length in enumerate(lengths)
+        job(prompt_of(length, index), case.tokens, sampling=_SAMPLINGS[index % 2], logprobs=0)
+        for index, length in enumerate(case.lengths)
     ]
     plain = Engine(replace(config, cuda_graphs=False, overlap_schedule=False))
     expected = [run(plain, [each])[0] for each in jobs]
-    fast = Engine(replace(config, cuda_graphs=True, overlap_schedule=True))
 
-    failures = []
-    for name, engine, drafts in [
-        ("graphs and overlap on, no draft", fast, False),
-        ("graphs and overlap on, a draft tree", fast, True),
-        ("graphs and overlap off, a draft tree", plain, True),
-    ]:
-        if drafts:
-            use(engine, draft, replace(TREE, steps=min(TREE.steps, tokens - 2)))
-        outputs = run(engine, jobs)
+    def compared(name: str, outputs: list[Output], drafted: bool) -> tuple[str, bool]:
         same = sum(
-            (ours.tokens, ours.logprobs) == (alone.tokens, alone.logprobs)
+            (ours.tokens, ours.logprobs, ours.finish) == (alone.tokens, alone.logprobs, "length")
             for ours, alone in zip(outputs, expected, strict=True)
         )
         accepted = sum(output.accepted for output in outputs)
-        line = f"{family}, {name}: {same} of {len(jobs)} as when alone, {accepted} drafts accepted"
-        print(line, flush=True)
-        if same < len(jobs) or (drafts and not accepted) or any(each.error for each in outputs):
-            failures.append(line)
-    return failures
+        finding = f"{name}: {same} of {len(jobs)} as when alone, {accepted} drafts accepted"
+        return finding, same == len(jobs) and bool(accepted) == drafted
+
+    use(plain, draft, band)
+    yield compared("graphs and overlap off, with a draft", run(plain, jobs), drafted=True)
+
+    started = time.monotonic()
+    # On a CPU, each padded pass runs again in place of a replay.
+    fast = Engine(replace(config, overlap_schedule=True), recorder=None if real else list)
+    fallbacks = fast.stats().fallbacks
+    yield (
+        f"started in {time.monotonic() - started:.0f} s, with fallbacks {fallbacks}",
+        not fallbacks,
+    )
+
+    with ThreadPoolExecutor(1) as loader:
+        loading = loader.submit(fast.load, [draft])
+        if not real:  # The interpreter serves one thread at a time.
+            loading.result()
+        while True:
+            finding, good = compared(
+                "graphs and overlap on, as a draft loads", run(fast, jobs), False
+            )
+            if loading.done() or not good:
+                break
+        yield finding, good
+    fast.speculator.install(Drafts(stable=draft), loading.result())
+    set_band(fast, band)
+    yield compared("graphs and overlap on, with a draft", run(fast, jobs), drafted=True)
+    if real:
+        _run_without_waiting(fast, [replace(each, logprobs=None) for each in jobs[:4]])
+        yield "steady steps make no blocking call", True
+
+
+def _run_without_waiting(engine: Engine, jobs: list[Job]) -> None:
+    """Torch raises at any call that makes the host wait for the GPU."""
+    watch = torch.cuda.set_sync_debug_mode
+    try:
+        run(engine, jobs, lambda step: watch("error" if 3 <= step < 8 else "default"))
+    finally:
+        watch("default")
