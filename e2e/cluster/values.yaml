@@ -6,3 +6,5 @@ runtime:
   env: {HF_HUB_OFFLINE: "1"}
 operator:
   scrapeIntervalSeconds: 2
+customMetrics:
+  enabled: true

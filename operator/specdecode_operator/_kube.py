@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from specdecode_operator._api.schema import Json
 _log = logging.getLogger(__name__)
 
 REQUEST_TIMEOUT_SECONDS = 20
-_MANAGER = "specdecode-operator"
-_APPLY = {"fieldManager": _MANAGER, "force": "true"}
+MANAGER = "specdecode-operator"
+_APPLY = {"fieldManager": MANAGER, "force": "true"}
 _CONTENT_TYPES = {"PATCH": "application/apply-patch+yaml"}
 _MAX_EVENT_LENGTH = 1024
 
@@ -37,6 +37,7 @@ CONFIG_MAPS = Kind("v1", "configmaps")
 DEPLOYMENTS = Kind("apps/v1", "deployments")
 DISRUPTION_BUDGETS = Kind("policy/v1", "poddisruptionbudgets")
 EVENTS = Kind("v1", "events")
+LEASES = Kind("coordination.k8s.io/v1", "leases")
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "networkpolicies")
 PODS = Kind("v1", "pods")
 SERVICES = Kind("v1", "services")
@@ -47,6 +48,10 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
+"""All that a call raises when the API server refuses it or cannot be reached."""
 
 
 async def connect() -> ApiClient:
@@ -60,8 +65,16 @@ async def connect() -> ApiClient:
 
 
 class Kube:
-    def __init__(self, client: ApiClient) -> None:
+    def __init__(
+        self,
+        client: ApiClient,
+        *,
+        before_write: Callable[[], None] = lambda: None,
+        after_reply: Callable[[str, int], None] = lambda method, status: None,
+    ) -> None:
         self._client = client
+        self._before_write = before_write
+        self._after_reply = after_reply
 
     async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
         return await self._unless_missing("GET", kind.path(namespace, name))
@@ -81,6 +94,20 @@ class Kube:
         path = kind.path(metadata["namespace"], metadata["name"], *subresource)
         return await self._call("PATCH", path, _APPLY, manifest)
 
+    async def save(self, kind: Kind, body: Json) -> None:
+        """Creates it, or replaces the version that was read. A rival's write makes this fail."""
+        metadata = body["metadata"]
+        if "resourceVersion" in metadata:
+            await self._call("PUT", kind.path(metadata["namespace"], metadata["name"]), {}, body)
+        else:
+            await self._call("POST", kind.path(metadata["namespace"]), {}, body)
+
+    async def allows(self, access: Json) -> bool:
+        """`access` is the spec of a SubjectAccessReview."""
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        review = await self._call("POST", path, {}, {"spec": access})
+        return bool(review["status"]["allowed"])
+
     async def record_event(
         self, resource: Json, reason: str, message: str, *, warning: bool = False
     ) -> None:
@@ -93,14 +120,14 @@ class Kube:
             "type": "Warning" if warning else "Normal",
             "reason": reason,
             "message": message[:_MAX_EVENT_LENGTH],
-            "source": {"component": _MANAGER},
+            "source": {"component": MANAGER},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
         }
         try:
             await self._call("POST", EVENTS.path(about["namespace"]), {}, event)
-        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+        except FAILURES as error:
             _log.warning("%s/%s: lost an Event: %r", about["namespace"], about["name"], error)
 
     async def _unless_missing(self, method: str, path: str) -> Json | None:
@@ -124,10 +151,13 @@ class Kube:
             header_params=headers,
             auth_settings=["BearerToken"],
         )
+        if method != "GET":
+            self._before_write()
         response = await self._client.call_api(
             method, url, headers, body, _request_timeout=REQUEST_TIMEOUT_SECONDS
         )
         content = await response.read()  # type: ignore[no-untyped-call]
+        self._after_reply(method, response.status)
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(response.status, _error_message(content))
         return dict(json.loads(content))

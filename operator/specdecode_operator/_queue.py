@@ -39,6 +39,10 @@ class WorkQueue:
             self._ready.put_nowait(key)
         self._wanted.add(key)
 
+    @property
+    def depth(self) -> int:
+        return len(self._wanted)
+
     def seconds_stalled(self) -> float:
         """How long a handler has run, or keys have waited with none being taken."""
         waits = [*self._running_since.values(), *([self._last_progress] if self._wanted else [])]
@@ -46,9 +50,13 @@ class WorkQueue:
         return now - min(waits, default=now)
 
     async def run(self, workers: int) -> None:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(workers):
-                group.create_task(self._work())
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(workers):
+                    group.create_task(self._work())
+        finally:
+            for timer in self._timers.values():
+                timer.cancel()
 
     async def _work(self) -> None:
         while True:

@@ -36,6 +36,10 @@ class PodDefaults:
     cache_claims: Mapping[str, str] = field(default_factory=dict)
     """By namespace."""
     env: Mapping[str, str] = field(default_factory=dict)
+    roll_on_upgrade: bool = False
+    """Whether new defaults replace running pods at once, rather than with the next edit."""
+    operator_namespace: str = "specdecode-system"
+    """Where requests to the admin port come from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,4 +47,3 @@ class Settings:
     pods: PodDefaults
     signing_key: SigningKey
     scrape_interval: float
-    health_port: int

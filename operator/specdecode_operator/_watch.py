@@ -1,18 +1,16 @@
-"""The operator's process: kopf's watches feed the queue, which runs the reconciler."""
+"""kopf's watches, and which of their events call for a pass."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
 
 import kopf
 
-from specdecode_operator import _admin, _kube
+from specdecode_operator import _kube
 from specdecode_operator._api.names import OWNER_LABEL
-from specdecode_operator._queue import WorkQueue
-from specdecode_operator._reconcile import Reconciler
-from specdecode_operator._settings import Settings
+from specdecode_operator._api.schema import Json, digest
+from specdecode_operator._queue import Key
 
-_WORKERS = 16
-_STALL_SECONDS = 180
 _CHILD_KINDS = (
     _kube.CONFIG_MAPS,
     _kube.DEPLOYMENTS,
@@ -24,48 +22,99 @@ _CHILD_KINDS = (
 )
 
 
-async def run(settings: Settings) -> None:
-    async with await _kube.connect() as client, _admin.http_client() as http:
-        admin = _admin.Admin(http, settings.signing_key)
-        queue = WorkQueue(Reconciler(_kube.Kube(client), admin, settings).reconcile)
-        workers = asyncio.create_task(queue.run(_WORKERS))
-        try:
-            await kopf.operator(
-                registry=_registry(queue),
-                settings=_kopf_settings(),
-                clusterwide=True,
-                standalone=True,
-                liveness_endpoint=f"http://0.0.0.0:{settings.health_port}/healthz",
-            )
-        finally:
-            workers.cancel()
+class Listener(Protocol):
+    def resource_seen(self, key: Key, body: Json) -> None: ...
+    def resource_gone(self, key: Key) -> None: ...
+    def needs_pass(self, key: Key) -> None: ...
 
 
-def _registry(queue: WorkQueue) -> kopf.OperatorRegistry:
+class EventFilter:
+    """A pass reads every child anew, so the echoes of one must not cause several more."""
+
+    def __init__(self) -> None:
+        self._essences: dict[str, str] = {}
+
+    def matters(self, kind: _kube.Kind, event_type: str | None, body: Json) -> bool:
+        """The type is None for what a watch finds when it starts, or starts again."""
+        metadata = body["metadata"]
+        earlier = self._essences.pop(metadata["uid"], None)
+        essence = _essence(kind, body)
+        if essence and event_type != "DELETED":
+            self._essences[metadata["uid"]] = essence
+        if event_type == "ADDED" and kind != _kube.RESOURCES:
+            managers = {each.get("manager") for each in metadata.get("managedFields", [])}
+            return managers != {_kube.MANAGER}
+        return event_type != "MODIFIED" or not essence or essence != earlier
+
+
+def _essence(kind: _kube.Kind, body: Json) -> str | None:
+    """A digest of all but the status, for an object whose status tells a pass nothing new."""
+    metadata = body["metadata"]
+    if kind == _kube.RESOURCES:
+        fields = ["annotations"]  # They carry users' commands.
+    elif kind == _kube.DISRUPTION_BUDGETS or (kind == _kube.DEPLOYMENTS and _is_idle(body)):
+        fields = ["labels", "ownerReferences"]
+    else:
+        return None
+    return digest(*map(metadata.get, ("generation", "deletionTimestamp", *fields)))
+
+
+def _is_idle(deployment: Json) -> bool:
+    return not (deployment["spec"]["replicas"] or deployment.get("status", {}).get("replicas"))
+
+
+async def run(
+    listener: Listener,
+    namespaces: Sequence[str],
+    stop: asyncio.Event,
+    on_stop: Callable[[], Awaitable[None]],
+) -> None:
+    """Watches the namespaces, or all if there are none, until `stop` or a signal."""
+    registry = _registry(listener)
+
+    @kopf.on.cleanup(registry=registry)
+    async def stopping(**_: Any) -> None:
+        await on_stop()
+
+    await kopf.operator(
+        registry=registry,
+        settings=_kopf_settings(),
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        standalone=True,
+        stop_flag=stop,
+    )
+
+
+def _registry(listener: Listener) -> kopf.OperatorRegistry:
     """Only event handlers: kopf's other kinds write annotations or finalizers."""
     registry = kopf.OperatorRegistry()
+    events = EventFilter()
 
     @kopf.on.login(registry=registry)
     def login(**context: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_via_client(**context)
 
-    @kopf.on.probe(registry=registry, errors=kopf.ErrorsMode.PERMANENT)
-    async def progress(**_: Any) -> None:
-        if (seconds := queue.seconds_stalled()) > _STALL_SECONDS:
-            raise kopf.PermanentError(f"reconciling has been stalled for {seconds:.0f} s")
-
     @kopf.on.event(*_kube.RESOURCES, registry=registry)
-    async def resource_changed(*, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
-        # Our own status writes come back as events, and under traffic each pass would cause one.
-        is_new = body.meta["generation"] != body.status.get("observedGeneration")
-        if is_new or event["type"] != "MODIFIED":
-            queue.add((body.meta["namespace"], body.meta["name"]))
+    async def resource_changed(*, event: kopf.RawEvent, **_: Any) -> None:
+        body: Json = dict(event["object"])
+        key = body["metadata"]["namespace"], body["metadata"]["name"]
+        if event["type"] == "DELETED":
+            listener.resource_gone(key)
+        else:
+            listener.resource_seen(key, body)
+        if events.matters(_kube.RESOURCES, event["type"], body):
+            listener.needs_pass(key)
 
-    async def child_changed(*, body: kopf.Body, **_: Any) -> None:
-        queue.add((body.meta["namespace"], body.meta.labels[OWNER_LABEL]))
+    async def child_changed(*, event: kopf.RawEvent, param: Any, **_: Any) -> None:
+        body: Json = dict(event["object"])
+        metadata = body["metadata"]
+        if events.matters(param, event["type"], body):
+            listener.needs_pass((metadata["namespace"], metadata["labels"][OWNER_LABEL]))
 
+    labelled = {OWNER_LABEL: kopf.PRESENT}
     for kind in _CHILD_KINDS:
-        kopf.on.event(*kind, labels={OWNER_LABEL: kopf.PRESENT}, registry=registry)(child_changed)
+        kopf.on.event(*kind, labels=labelled, param=kind, registry=registry)(child_changed)
     return registry
 
 

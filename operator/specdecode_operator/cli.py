@@ -38,13 +38,27 @@ def _run(
     runtime_env: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set in every runtime pod.")
     ] = None,
+    roll_on_upgrade: Annotated[
+        bool, typer.Option(help="Give running pods new defaults now, not when they next roll.")
+    ] = False,
+    namespace: Annotated[str, typer.Option(help="The operator's own, which holds its Lease.")],
+    lease: Annotated[str, typer.Option(help="Only the holder of this Lease acts.")],
+    identity: Annotated[str, typer.Option(help="No other running operator may have this name.")],
+    watch_namespace: Annotated[
+        list[str] | None, typer.Option(help="Reconcile only these namespaces, rather than all.")
+    ] = None,
     scrape_interval: Annotated[
         float, typer.Option(min=1, help="Seconds between readings of the pods' statistics.")
     ] = 5,
-    health_port: Annotated[int, typer.Option(min=1, max=65535, help="Serves /healthz.")] = 8080,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="For /healthz and /metrics.")] = 8080,
+    metrics_api_tls: Annotated[
+        Path | None,
+        typer.Option(help="Serve the custom-metrics API, with this folder's tls.crt and tls.key."),
+    ] = None,
+    metrics_api_port: Annotated[int, typer.Option(min=1, max=65535, help="Its port.")] = 8443,
 ) -> None:
-    """Reconcile the resources of all namespaces until stopped."""
-    from specdecode_operator import _watch
+    """Reconcile the resources until stopped."""
+    from specdecode_operator import _process
     from specdecode_operator._settings import PodDefaults, Settings, SigningKey
 
     try:
@@ -55,13 +69,21 @@ def _run(
         images={"cpu": cpu_image, "cuda": cuda_image},
         cache_claims=_pairs("--cache-claim", cache_claim),
         env=_pairs("--runtime-env", runtime_env),
+        roll_on_upgrade=roll_on_upgrade,
+        operator_namespace=namespace,
     )
-    settings = Settings(
-        pods=pods, signing_key=key, scrape_interval=scrape_interval, health_port=health_port
+    settings = Settings(pods=pods, signing_key=key, scrape_interval=scrape_interval)
+    options = _process.Options(
+        lease=(namespace, lease),
+        identity=identity,
+        namespaces=watch_namespace or [],
+        port=port,
+        metrics_api_tls=metrics_api_tls,
+        metrics_api_port=metrics_api_port,
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
-    asyncio.run(_watch.run(settings))
+    asyncio.run(_process.run(settings, options))
 
 
 def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:

@@ -30,6 +30,7 @@ def test_a_bad_signing_key_is_named(tmp_path, monkeypatch, content, cause):
     key = tmp_path / "key.pem"
     if content:
         key.write_text(content)
-    result = run("run", "--cpu-image=a", "--cuda-image=b", f"--signing-key={key}")
+    others = ("--cpu-image=a", "--cuda-image=b", "--namespace=c", "--lease=d", "--identity=e")
+    result = run("run", *others, f"--signing-key={key}")
     assert result.returncode == 2
     assert cause in result.stderr

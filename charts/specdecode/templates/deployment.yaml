@@ -6,9 +6,11 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "specdecode.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so the old pod ends before the new one starts.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ .Values.operator.replicas }}
+  # A new pod stands by until the old one hands it the Lease.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {{- include "specdecode.selector" . | nindent 6 }}
   template:
@@ -32,6 +34,12 @@ spec:
       {{- with .Values.operator.tolerations }}
       tolerations: {{- toYaml . | nindent 8 }}
       {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "specdecode.selector" . | nindent 14 }}
       containers:
         - name: operator
           image: {{ include "specdecode.image" (list . "operator" $image.operatorTag) }}
@@ -42,6 +50,18 @@ spec:
             - --cuda-image={{ include "specdecode.image" (list . "runtime-cuda" $image.cudaTag) }}
             - --signing-key=/etc/specdecode/key.pem
             - --scrape-interval={{ .Values.operator.scrapeIntervalSeconds }}
+            - --namespace={{ .Release.Namespace }}
+            - --lease={{ include "specdecode.name" . }}
+            - --identity=$(POD_ID)
+            {{- range .Values.watchNamespaces }}
+            - --watch-namespace={{ . }}
+            {{- end }}
+            {{- if .Values.customMetrics.enabled }}
+            - --metrics-api-tls=/etc/specdecode-tls
+            {{- end }}
+            {{- if .Values.runtime.rollOnUpgrade }}
+            - --roll-on-upgrade
+            {{- end }}
             {{- range $namespace, $claim := .Values.runtime.cacheClaims }}
             - {{ printf "--cache-claim=%s=%v" $namespace $claim | quote }}
             {{- end }}
@@ -53,14 +73,18 @@ spec:
             - name: POD_ID
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
-            - {name: health, containerPort: 8080}
+            - {name: http, containerPort: 8080}
+            {{- if .Values.customMetrics.enabled }}
+            - {name: metrics-api, containerPort: 8443}
+            {{- end }}
           startupProbe:
-            httpGet: {path: /healthz, port: health}
-            periodSeconds: 2
-            failureThreshold: 60
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 180
           # Fails when reconciling stalls, not only when the process does.
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 20
             timeoutSeconds: 10
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
@@ -70,6 +94,13 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: signing-key, mountPath: /etc/specdecode, readOnly: true}
+            {{- if .Values.customMetrics.enabled }}
+            - {name: tls, mountPath: /etc/specdecode-tls, readOnly: true}
+            {{- end }}
       volumes:
         - name: signing-key
           secret: {secretName: {{ include "specdecode.signingSecret" . }}, defaultMode: 0440}
+        {{- if .Values.customMetrics.enabled }}
+        - name: tls
+          secret: {secretName: {{ include "specdecode.tlsSecret" . }}, defaultMode: 0440}
+        {{- end }}

@@ -1,0 +1,85 @@
+groups:
+  - name: specdecode-operator
+    rules:
+      - alert: SpecDecodeOperatorDown
+        expr: absent(specdecode_operator_leader == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No specdecode operator leads. Pods serve on, but edits, scaling and tuning wait.
+      - alert: SpecDecodeOperatorFailing
+        expr: >-
+          sum(rate(specdecode_operator_reconcile_errors_total[5m]))
+          / sum(rate(specdecode_operator_reconciles_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the operator's passes fail. See its log."
+
+  - name: specdecode-resources
+    rules:
+      # From status. The wait leaves a first pod time to load its model.
+      - alert: SpecDecodeUnavailable
+        expr: >-
+          max by (namespace, deployment) (specdecode_resource_ready_replicas) == 0
+          and max by (namespace, deployment) (specdecode_resource_replicas) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} has no ready replica."
+      # Without the reason, so that a cause that keeps changing does not restart the wait.
+      - alert: SpecDecodeDegraded
+        expr: max by (namespace, deployment) (specdecode_resource_condition{type="Degraded"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.deployment }} is degraded.
+            Its condition names the cause and the remedy.
+      - alert: SpecDecodeRolloutStuck
+        expr: >-
+          max by (namespace, deployment)
+          (specdecode_resource_rollout_phase{phase=~"Progressing|Held"}) == 1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.deployment }} has tried a draft for an hour.
+            Send it traffic, or promote or abort it.
+      - alert: SpecDecodeSlowerThanPlain
+        expr: max by (namespace, deployment) (specdecode_resource_speedup_ratio) < 0.95
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.deployment }} is slower than plain decoding.
+            Set spec.tuning.mode to Auto, or change the draft.
+
+  - name: specdecode-serving
+    rules:
+      - alert: SpecDecodeRequestsFailing
+        expr: >-
+          sum by (namespace, deployment) (rate(specdecode_requests_total{status=~"5..|429"}[5m]))
+          / sum by (namespace, deployment) (rate(specdecode_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.deployment }} fails or turns away
+            {{ $value | humanizePercentage }} of its requests.
+      - alert: SpecDecodeQueueing
+        expr: avg by (namespace, deployment) (avg_over_time(specdecode_requests_waiting[5m])) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Requests to {{ $labels.namespace }}/{{ $labels.deployment }} wait in a queue.
+            Add replicas.
+      - alert: SpecDecodeCacheFull
+        expr: sum by (namespace, deployment) (rate(specdecode_preemptions_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.deployment }} pauses requests for lack of KV cache.
+            Add replicas or memory.

@@ -1,0 +1,62 @@
+import asyncio
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from specdecode_operator._queue import WorkQueue
+from specdecode_operator._telemetry import Summary, Telemetry
+
+STATUS = {
+    "conditions": [{"type": "Ready", "status": "False", "reason": "Unschedulable"}],
+    "rollout": {"phase": "Held"},
+    "speculation": {"speedup": 1.5},
+}
+RESOURCES = {
+    ("team", "chat"): Summary.of({"spec": {"replicas": 2}, "status": STATUS}),
+    ("team", "new"): Summary.of({"spec": {"replicas": 1}}),
+}
+
+
+def fetch(telemetry, path):
+    async def run():
+        async with TestClient(TestServer(telemetry.app())) as client:
+            reply = await client.get(path)
+            return reply.status, await reply.text()
+
+    return asyncio.run(run())
+
+
+def samples(telemetry, prefix):
+    lines = fetch(telemetry, "/metrics")[1].splitlines()
+    return {line.removeprefix(prefix) for line in lines if line.startswith(prefix)}
+
+
+def test_resources_are_told_of_by_the_leader_alone_and_nothing_unknown_as_zero():
+    chat = 'deployment="chat",namespace="team"'
+    assert samples(Telemetry(lambda: WorkQueue(None), RESOURCES), "specdecode_resource_") == {
+        f'condition{{{chat},reason="Unschedulable",type="Ready"}} 0.0',
+        f'rollout_phase{{{chat},phase="Held"}} 1.0',
+        f"speedup_ratio{{{chat}}} 1.5",
+        f"replicas{{{chat}}} 2.0",
+        'replicas{deployment="new",namespace="team"} 1.0',
+    }
+    assert not samples(Telemetry(lambda: None, RESOURCES), "specdecode_resource_")
+
+
+def test_a_failed_pass_is_counted_and_still_fails():
+    async def fail():
+        raise ConnectionError
+
+    telemetry = Telemetry(lambda: None, {})
+    asyncio.run(telemetry.measure(asyncio.sleep(0)))
+    with pytest.raises(ConnectionError):
+        asyncio.run(telemetry.measure(fail()))
+    counts = {"reconciles_total 2.0", "reconcile_errors_total 1.0"}
+    assert counts <= samples(telemetry, "specdecode_operator_")
+
+
+@pytest.mark.parametrize(("stalled", "status"), [(60, 200), (200, 503)])
+def test_liveness_follows_the_queues_progress(stalled, status):
+    queue = WorkQueue(None)
+    queue.seconds_stalled = lambda: stalled
+    assert fetch(Telemetry(lambda: queue, {}), "/healthz")[0] == status
