@@ -43,6 +43,18 @@ spec:
       type: number
       jsonPath: .status.speculation.acceptLength
       priority: 0
+    - name: Tree
+      type: string
+      jsonPath: .status.tuning.settings
+      priority: 0
+    - name: Speedup
+      type: number
+      jsonPath: .status.speculation.speedup
+      priority: 0
+    - name: Rollout
+      type: string
+      jsonPath: .status.rollout.phase
+      priority: 0
     - name: Accept-Rate
       type: number
       jsonPath: .status.speculation.acceptanceRate
@@ -81,9 +93,13 @@ spec:
               message: maxUnavailable must be above 0 when maxSurge is 0
               rule: '(type(self.maxSurge) == int ? self.maxSurge != 0 : self.maxSurge != ''0%'') || (type(self.maxUnavailable)
                 == int ? self.maxUnavailable != 0 : self.maxUnavailable != ''0%'')'
+            - fieldPath: .deterministic
+              message: 'deterministic: false needs the device cuda; a CPU is always deterministic'
+              rule: self.deterministic || self.device == 'cuda'
             - fieldPath: .overlap.mode
               message: overlap needs experts on several ranks, and parallelism.expert is 1
-              rule: self.overlap.mode != 'Always' || self.parallelism.expert > 1
+              rule: self.parallelism.expert > 1 || (self.overlap.mode != 'Always' && (self.overlap.minTokens
+                == 128 && self.overlap.tokenDistributionThreshold == 0.48))
             - fieldPath: .parallelism.dispatcher
               messageExpression: '''the dispatcher %s needs the device cuda''.format([self.parallelism.dispatcher])'
               rule: self.device == 'cuda' || self.parallelism.dispatcher in ['Auto', 'Torch']
@@ -109,6 +125,11 @@ spec:
                 - cpu
                 type: string
                 default: cuda
+              deterministic:
+                description: With false, a GPU uses its vendor's faster matmuls and collectives. A near-tie
+                  may then depend on the batch, the draft and the tuning.
+                type: boolean
+                default: true
               model:
                 description: The target model. Changing it is a rolling update.
                 required:
@@ -314,8 +335,9 @@ spec:
                         type: string
                         default: shared
                   steps:
-                    description: The draft tree's depth; 0 pauses drafting. With none of steps, topK and
-                      draftTokens, the tree is a chain of 2 steps on a CPU and 3 on a GPU.
+                    description: The draft tree's depth; 0 pauses drafting. When tuning, steps, topK and
+                      draftTokens are ceilings, by default 8, 4 and 16. Otherwise they are the values,
+                      by default a chain of 2 steps on a CPU and 3 on a GPU.
                     maximum: 63
                     minimum: 0
                     type: integer
@@ -332,12 +354,82 @@ spec:
               tuning:
                 description: How the draft tree's size is chosen.
                 type: object
+                default:
+                  mode: Auto
+                  intervalSeconds: 15
                 properties:
                   mode:
-                    description: Fixed uses steps, topK and draftTokens as given.
-                    type: string
+                    description: Auto chooses the draft tree's size from measurements, with steps, topK
+                      and draftTokens as ceilings. Fixed uses them as given. Recommend does too, and shows
+                      Auto's choice in status.
                     enum:
+                    - Auto
+                    - Recommend
                     - Fixed
+                    type: string
+                    default: Auto
+                  intervalSeconds:
+                    description: How often the measurements are weighed, and the speed-up is estimated.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                    default: 15
+              rollout:
+                description: How a new draft or algorithm is compared with the running one before it takes
+                  over.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .steps
+                  message: steps must not fall
+                  rule: self.steps.isSorted()
+                default:
+                  steps:
+                  - 25
+                  - 100
+                  minTokens: 2000
+                  maxSlowdownPercent: 5
+                  timeoutSeconds: 600
+                  onInconclusive: Hold
+                properties:
+                  steps:
+                    description: The percentage of pods that compare the two drafts, step by step, rounded
+                      up. Passing the last step promotes the candidate. With [], a draft that loads is
+                      promoted at once.
+                    items:
+                      maximum: 100
+                      minimum: 1
+                      type: integer
+                    maxItems: 10
+                    type: array
+                    default:
+                    - 25
+                    - 100
+                  minTokens:
+                    description: The tokens that each draft must commit in a step before it is judged.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    default: 2000
+                  maxSlowdownPercent:
+                    description: How much more time per token a candidate may take than the stable draft.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 5
+                  timeoutSeconds:
+                    description: A step with no verdict after this long is inconclusive.
+                    maximum: 2592000
+                    minimum: 1
+                    type: integer
+                    default: 600
+                  onInconclusive:
+                    description: Hold goes on comparing until there is a verdict, or a user decides.
+                    enum:
+                    - Hold
+                    - Promote
+                    - Rollback
+                    type: string
+                    default: Hold
               parallelism:
                 description: How a replica is spread over GPUs and pods. Changing it is a rolling update.
                 type: object
@@ -389,8 +481,8 @@ spec:
                     default: Auto
                   networkPolicy:
                     description: 'With several nodes: whether a NetworkPolicy closes the ranks'' ports,
-                      which have no authentication, to other pods. It opens ports 8000 and 8001 to all,
-                      so turn it off where your own policies limit those.'
+                      which have no authentication, to other pods. It opens port 8000 to all and 8001
+                      to the operator, so turn it off where your own policies limit those.'
                     type: boolean
                     default: true
               overlap:
@@ -403,18 +495,20 @@ spec:
                   rule: self.mode != 'Never' || (self.minTokens == 128 && self.tokenDistributionThreshold
                     == 0.48)
                 default:
-                  mode: Never
+                  mode: Auto
                   minTokens: 128
                   tokenDistributionThreshold: 0.48
                 properties:
                   mode:
-                    description: Always splits every step that is large enough. It needs parallelism.expert
-                      above 1.
+                    description: Always splits every step that is large enough, and needs parallelism.expert
+                      above 1. With that, Auto starts alike; then, if tuning.mode is Auto, trial steps
+                      move both thresholds or turn overlap off.
                     enum:
+                    - Auto
                     - Always
                     - Never
                     type: string
-                    default: Never
+                    default: Auto
                   minTokens:
                     description: A rank with fewer tokens in a step does not split them.
                     maximum: 1048576
@@ -503,6 +597,29 @@ spec:
                 pattern: ^(100|[1-9]?[0-9])%$
                 x-kubernetes-int-or-string: true
                 default: 0
+              disruptionBudget:
+                description: Limits evictions, as when a node is drained.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .enabled
+                  message: maxUnavailable has no effect while enabled is false
+                  rule: self.enabled || (type(self.maxUnavailable) == int && self.maxUnavailable == 1)
+                default:
+                  enabled: true
+                  maxUnavailable: 1
+                properties:
+                  enabled:
+                    description: 'Turn it off to use a PodDisruptionBudget of your own: a pod under two
+                      cannot be evicted.'
+                    type: boolean
+                    default: true
+                  maxUnavailable:
+                    description: Replicas that evictions may take at a time, as a count or a percentage,
+                      rounded up. With 0, no node that runs a replica can be drained.
+                    minimum: 0
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
+                    default: 1
               podTemplate:
                 description: Merged last into the pod template. Containers, env, ports and volumes merge
                   by name, and volumeMounts by mountPath. Other lists are replaced.
@@ -602,43 +719,125 @@ spec:
                     description: Tokens committed for each recent verification, counting the target's
                       own.
                     type: number
+                  acceptanceByPosition:
+                    description: The share of recent verifications that accepted a first, second, ...
+                      drafted token.
+                    items:
+                      type: number
+                    type: array
+                  speedup:
+                    description: An estimate of how many times as fast recent decoding was as plain decoding.
+                    type: number
               tuning:
                 description: The draft settings in force.
                 type: object
                 properties:
+                  mode:
+                    description: The mode in force.
+                    type: string
                   policy:
                     description: The draft tree's bounds, for each band of batch sizes, and the overlap
-                      thresholds.
+                      thresholds. Where pods differ in hardware, those of the commonest kind.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  recommendation:
+                    description: 'With the mode Recommend: the policy that Auto would choose.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  batchSize:
+                    description: The commonest batch size of the last traffic.
+                    type: integer
+                  settings:
+                    description: The policy's steps/topK/draftTokens at that batch size, or off.
+                    type: string
+                  reason:
+                    description: What was measured, what changed, and the gain expected.
+                    type: string
+                  lastChangeTime:
+                    description: When the policy or the recommendation last changed.
+                    format: date-time
+                    type: string
               rollout:
                 description: How far a change of draft has come.
                 type: object
                 properties:
                   phase:
-                    description: RolledBack means that the candidate failed to load. A change to the spec
-                      retries it.
+                    description: Held means that there is no verdict yet, for want of traffic. After RolledBack,
+                      a change to the spec or kubectl specdecode retry tries again.
                     enum:
                     - Stable
                     - Progressing
+                    - Held
                     - RolledBack
                     type: string
                     default: Stable
+                  reason:
+                    description: The latest turn of events, as one word.
+                    type: string
+                  message:
+                    description: The same with its numbers.
+                    type: string
                   stable:
                     description: The draft that new pods start with.
                     type: string
                   candidate:
-                    description: The draft that is loading, or that failed.
+                    description: The draft that is being tried, or that was rolled back.
+                    type: string
+                  step:
+                    description: The entry of spec.rollout.steps that is under way, from 1. Absent while
+                      promoting.
+                    type: integer
+                  pods:
+                    description: The pods that were given the candidate, and when.
+                    additionalProperties:
+                      format: date-time
+                      type: string
+                    type: object
+                  comparison:
+                    description: The latest measurements of the candidate against the stable draft.
+                    required:
+                    - timeRatio
+                    - tokens
+                    - stableAcceptLength
+                    - candidateAcceptLength
+                    type: object
+                    properties:
+                      timeRatio:
+                        description: The candidate's time per committed token, over the stable draft's.
+                          Below 1 is faster.
+                        type: number
+                      low:
+                        description: The lower end of the ratio's 99% confidence interval, once there
+                          are enough samples.
+                        type: number
+                      high:
+                        description: Its upper end.
+                        type: number
+                      tokens:
+                        description: Committed in the step by the draft that committed fewer.
+                        type: integer
+                      stableAcceptLength:
+                        description: Tokens that the stable draft committed for each verification.
+                        type: number
+                      candidateAcceptLength:
+                        description: The same for the candidate.
+                        type: number
+                  startTime:
+                    description: When a pod was first given the candidate.
+                    format: date-time
                     type: string
                   revision:
                     description: A digest of the spec that asked for the candidate.
                     type: string
-                  startTime:
-                    description: When pods were first asked to load the candidate.
-                    format: date-time
+                  command:
+                    description: The last command of kubectl specdecode that the operator has read.
                     type: string
-                  message:
-                    description: Why the candidate failed.
+                  drafts:
+                    description: The stable draft in full, from which a lost ConfigMap is made again.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  targetRevision:
+                    description: A digest of the target that the stable draft belongs to.
                     type: string
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')

@@ -12,6 +12,7 @@ class Reason(StrEnum):
     DRAFT_INCOMPATIBLE = "DraftIncompatible"
     DEVICE_UNAVAILABLE = "DeviceUnavailable"
     INVALID_SETTINGS = "InvalidSettings"
+    OUT_OF_MEMORY = "OutOfMemory"
 
 
 class LoadError(Exception):
@@ -34,5 +35,9 @@ class LoadError(Exception):
 def as_load_error(error: BaseException) -> LoadError:
     if isinstance(error, LoadError):
         return error
+    # By name, since this package does not import torch.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        detail = str(error).partition("\n")[0] or "an allocation failed"
+        return LoadError(Reason.OUT_OF_MEMORY, f"memory ran out while loading: {detail}")
     logging.getLogger(__name__).error("loading failed unexpectedly", exc_info=error)
     return LoadError(Reason.MODEL_UNREADABLE, f"loading failed with {error!r}")

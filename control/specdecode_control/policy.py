@@ -139,13 +139,18 @@ def _require_rising(bands: tuple[Band, ...]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    """What the tuner may choose from."""
+class Limits(Document):
+    """What the tuner may choose from, and the ConfigMap's `limits.json`."""
 
+    version: Literal[1] = 1
     ceiling: Band
     tunes_overlap: bool = False
     overlap: Overlap | None = None
     """The fixed setting, where overlap is not tuned."""
+
+    @property
+    def leave_a_choice(self) -> bool:
+        return bool(self.ceiling.depth) or self.tunes_overlap
 
 
 NO_SPECULATION = Policy(bands=(Band(steps=0, top_k=1, draft_tokens=1),))

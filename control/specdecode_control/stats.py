@@ -98,6 +98,8 @@ class Stats(Report):
     device: str
     kernel_backend: str
     """Such as `cpu/avx512` or `reference`."""
+    hardware: str = ""
+    """The GPU's name, or the processor's with its usable cores."""
     fallbacks: tuple[str, ...]
     """Why a faster back end is not in use."""
     drafts: DraftState

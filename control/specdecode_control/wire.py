@@ -9,6 +9,7 @@ from specdecode_control._document import Document
 
 DRAFTS_FILE = "drafts.json"
 POLICY_FILE = "policy.json"
+LIMITS_FILE = "limits.json"
 PUBLIC_KEY_FILE = "admin.pub"
 
 _D = TypeVar("_D", bound=Document)

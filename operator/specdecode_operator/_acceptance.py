@@ -6,7 +6,7 @@ from typing import NamedTuple
 from specdecode_control.stats import Acceptance
 from specdecode_control.totals import add_acceptance
 from specdecode_operator._api.resource import Drafting
-from specdecode_operator._rollout import Fleet
+from specdecode_operator._fleet import Fleet
 
 _WINDOW_DRAFTS = 2000
 """Older drafts fade as newer ones arrive, not with time, so an idle resource's status rests."""
@@ -18,33 +18,34 @@ class _Reading(NamedTuple):
 
 
 class AcceptanceMeter:
-    def __init__(self) -> None:
+    def __init__(self, *, resumes: bool = False) -> None:
+        """A meter that `resumes` another's work leaves out what the pods counted before it."""
+        self._skips_history = resumes
         self._readings: dict[str, _Reading] = {}
-        self._subject: tuple[str, Drafting] | None = None
+        self._subject: object = None
         self._window = Acceptance()
 
     def update(self, target_revision: str, drafting: Drafting, fleet: Fleet) -> Acceptance:
         """Returns the recent totals of this pair. A pod without a report adds nothing."""
-        if (target_revision, drafting) != self._subject:
-            self._subject, self._window = (target_revision, drafting), Acceptance()
+        draft = drafting.drafts.stable
+        fixed_bands = None if drafting.limits else drafting.policy.bands
+        if (subject := (target_revision, draft, fixed_bands)) != self._subject:
+            self._subject, self._window = subject, Acceptance()
         pods = {pod.name for pod in fleet.pods}
         reports = {name: stats for name, stats in fleet.reports.items() if name in pods}
         self._readings = {name: last for name, last in self._readings.items() if name in pods}
-        name = drafting.drafts.stable.name
         news = []
         for pod, stats in reports.items():
             last = self._readings.get(pod)
             self._readings[pod] = _Reading(stats.instance, stats.acceptance)
-            if Drafting(stats.drafts.active, stats.policy) != drafting:
+            runs_it = stats.drafts.active.stable == draft
+            if self._skips_history or not runs_it or fixed_bands not in (None, stats.policy.bands):
                 continue
             # A restarted engine counts from zero, so all that it has counted is new.
             before = last.counters if last and last.instance == stats.instance else {}
-            zero = Acceptance()
-            news.append(
-                add_acceptance(
-                    [stats.acceptance.get(name, zero), _scale(before.get(name, zero), -1)]
-                )
-            )
+            now, then = (each.get(draft.name, Acceptance()) for each in (stats.acceptance, before))
+            news.append(add_acceptance([_scale(now, 1), _scale(then, -1)]))
+        self._skips_history &= not reports
         new = add_acceptance([counts for counts in news if counts.drafts > 0])
         if new.drafts:
             room = max(_WINDOW_DRAFTS - new.drafts, 0)
@@ -54,8 +55,10 @@ class AcceptanceMeter:
 
 
 def _scale(counts: Acceptance, factor: float) -> Acceptance:
+    """Also sums each depth's siblings."""
     return Acceptance(
         drafts=round(counts.drafts * factor),
         draft_tokens=round(counts.draft_tokens * factor),
         accepted_tokens=round(counts.accepted_tokens * factor),
+        accepted=[[round(sum(row) * factor)] for row in counts.accepted],
     )

@@ -10,6 +10,7 @@ from specdecode_operator._api.schema import Json, digest
 from specdecode_operator._kube import (
     CONFIG_MAPS,
     DEPLOYMENTS,
+    DISRUPTION_BUDGETS,
     NETWORK_POLICIES,
     PODS,
     SERVICES,
@@ -19,7 +20,6 @@ from specdecode_operator._kube import (
     Kube,
 )
 from specdecode_operator._manifests.children import is_child
-from specdecode_operator._manifests.pod import template_revision
 from specdecode_operator._pods import Finding, Pod
 
 
@@ -36,6 +36,7 @@ class Children:
     config_map: Json | None
     service: Json | None
     deployment: Json | None
+    budget: Json | None
     ranks_service: Json | None
     network_policy: Json | None
     stateful_sets: dict[str, Json]
@@ -46,10 +47,11 @@ class Children:
     async def read(cls, kube: Kube, resource: Resource) -> Self:
         """From the API server: a watch's copy may lag, or have missed a deletion."""
         namespace, name = resource.namespace, resource.config_map_name
-        service, ranks_service, deployment, labelled, bodies = await asyncio.gather(
+        service, ranks_service, deployment, budget, labelled, bodies = await asyncio.gather(
             kube.get(SERVICES, namespace, resource.name),
             kube.get(SERVICES, namespace, resource.ranks_name),
             kube.get(DEPLOYMENTS, namespace, resource.name),
+            kube.get(DISRUPTION_BUDGETS, namespace, resource.name),
             kube.select(CONFIG_MAPS, namespace, resource.selector),
             kube.select(PODS, namespace, resource.selector),
         )
@@ -61,28 +63,29 @@ class Children:
             stateful_sets = _owned(found, resource)
         owned = _owned(labelled, resource)
         config_map = owned.pop(name, None) or await kube.get(CONFIG_MAPS, namespace, name)
-        for child in (config_map, service, deployment, ranks_service, network_policy):
+        if budget and not (resource.has_budget or is_child(budget, resource)):
+            budget = None  # The user's own.
+        for child in (config_map, service, deployment, budget, ranks_service, network_policy):
             if child and not is_child(child, resource):
+                remedy = "give this resource another name"
+                if child is budget:
+                    remedy = "set spec.disruptionBudget.enabled to false"
                 raise BlockedError(
                     "NameConflict",
                     f"The {child['kind']} {child['metadata']['name']} exists and does not belong "
-                    "to this resource. Delete it, or give this resource another name.",
+                    f"to this resource. Delete it, or {remedy}.",
                 )
         return cls(
             config_map=config_map,
             service=service,
             deployment=deployment,
+            budget=budget,
             ranks_service=ranks_service,
             network_policy=network_policy,
             stateful_sets=stateful_sets,
             other_config_maps=list(owned.values()),
             pods=pods,
         )
-
-    @property
-    def template_revisions(self) -> set[str]:
-        owners = filter(None, (self.deployment, *self.stateful_sets.values()))
-        return {template_revision(owner["spec"]["template"]) for owner in owners}
 
 
 def _owned(objects: list[Json], resource: Resource) -> dict[str, Json]:

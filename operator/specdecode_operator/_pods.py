@@ -16,6 +16,7 @@ _REMEDIES = {
     Reason.MODEL_NOT_FOUND: "Check spec.model.source, and spec.model.tokenSecretRef if private.",
     Reason.MODEL_UNSUPPORTED: "Choose another spec.model.source.",
     Reason.MODEL_UNREADABLE: "Check the files at spec.model.source and their permissions.",
+    Reason.OUT_OF_MEMORY: "Raise spec.resources, spread it over more GPUs, or quantize it.",
     Reason.DEVICE_UNAVAILABLE: "Check the node's GPU driver and spec.image, or set spec.device.",
 }
 

@@ -1,22 +1,31 @@
 """One pass over one resource: observe, decide, apply, report, push."""
 
+import asyncio
 import logging
+import time
 from collections import Counter
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from specdecode_operator import _admin, _rollout, _status, _workload
+from specdecode_operator import _admin, _events, _rollout, _status, _workload
 from specdecode_operator._acceptance import AcceptanceMeter
 from specdecode_operator._api import names, sources
 from specdecode_operator._api.resource import Drafting, Resource
 from specdecode_operator._api.schema import Json
 from specdecode_operator._api.status import Status
 from specdecode_operator._children import Applier, BlockedError, Children
-from specdecode_operator._kube import CONFIG_MAPS, RESOURCES, SERVICES, Kube
+from specdecode_operator._fleet import Fleet
+from specdecode_operator._kube import CONFIG_MAPS, DISRUPTION_BUDGETS, RESOURCES, SERVICES, Kube
 from specdecode_operator._manifests import children as manifests
-from specdecode_operator._manifests.pod import steady_pod_template, template_revision
+from specdecode_operator._manifests import steady
+from specdecode_operator._manifests.pod import template_revision
+from specdecode_operator._pushes import next_pushes
 from specdecode_operator._queue import Key
 from specdecode_operator._settings import Settings
+from specdecode_operator._stored import last_good
+from specdecode_operator._trial import Trial, TrialMeter
+from specdecode_operator._tuning import Choices, Tuner
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +42,9 @@ class _Memory:
 
     uid: str
     applier: Applier
-    meter: AcceptanceMeter = field(default_factory=AcceptanceMeter)
+    meter: AcceptanceMeter
+    tuner: Tuner = field(default_factory=Tuner)
+    trial: TrialMeter = field(default_factory=TrialMeter)
     admin_errors: dict[str, str] = field(default_factory=dict)
     admin_failures: Counter[str] = field(default_factory=Counter)
 
@@ -48,6 +59,11 @@ class _Memory:
             if self.admin_failures[pod] >= _ADMIN_FAILURES_TO_REPORT
         }
 
+    def measure(self, resource: Resource, stored: Drafting, fleet: Fleet) -> tuple[Choices, Trial]:
+        clock = time.monotonic()
+        choices = self.tuner.update(resource, stored, fleet, clock)
+        return choices, self.trial.update(resource, fleet, choices, clock)
+
 
 class Reconciler:
     def __init__(self, kube: Kube, admin: _admin.Admin, settings: Settings) -> None:
@@ -55,6 +71,8 @@ class Reconciler:
         self._admin = admin
         self._settings = settings
         self._memories: dict[Key, _Memory] = {}
+        # One thread, since each more would take its share of the interpreter from the event loop.
+        self._arithmetic = ThreadPoolExecutor(1, "tuner")
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, if no event comes sooner."""
@@ -62,18 +80,19 @@ class Reconciler:
         if body is None or "deletionTimestamp" in body["metadata"]:
             self._memories.pop(key, None)  # Kubernetes collects the children.
             return None
-        uid = body["metadata"]["uid"]
+        uid, earlier = body["metadata"]["uid"], Status.model_validate(body.get("status", {}))
         if key not in self._memories or self._memories[key].uid != uid:
-            self._memories[key] = _Memory(uid, Applier(self._kube))
+            resumes = bool(earlier.speculation and earlier.speculation.accept_length)
+            meter = AcceptanceMeter(resumes=resumes)
+            self._memories[key] = _Memory(uid, Applier(self._kube), meter)
 
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         try:
             return await self._converge(body, self._memories[key], now)
         except BlockedError as error:
-            earlier = Status.model_validate(body.get("status", {}))
             generation = body["metadata"]["generation"]
             status = _status.report_blocked(earlier, generation, error.finding, now)
-            await self._write_status(body, status)
+            await self._write_status(body, earlier, status)
             return _BLOCKED_SECONDS
 
     async def _converge(self, body: Json, memory: _Memory, now: str) -> float:
@@ -84,57 +103,70 @@ class Reconciler:
             {name: self._admin.stats(p, resource.audience) for name, p in pods.items() if p.serves}
         )
 
-        stored = manifests.stored_drafting(live.config_map)
+        stored = last_good(resource, live.config_map)
         template = self._pod_template(resource, stored, live)
         target = resource.target_revision
-        fleet = _rollout.Fleet(
+        fleet = Fleet(
             pods=[pod for pod in live.pods if pod.target_revision == target and not pod.ending],
-            template_revision=template_revision(template),
+            template_revision=template_revision(template.template),
             reports=reports,
         )
-        rollout = _rollout.plan(resource, stored, fleet, now)
-        workload = await self._apply(resource, rollout.stable, template, live, memory.applier, now)
+        choices, trial = await asyncio.get_running_loop().run_in_executor(
+            self._arithmetic, memory.measure, resource, stored, fleet
+        )
+        rollout = _rollout.plan(resource, stored.drafts.stable, fleet, trial, now)
+        choice = choices.usual[rollout.stable]
+        stable = replace(resource.drafting_with(rollout.stable), policy=choice.policy)
+        pushes = next_pushes(rollout, choices, fleet)
+        workload = await self._apply(resource, stable, template, live, memory.applier, now)
 
         seen = _status.Observation(
             workload=workload,
             fleet=fleet,
-            rollout=rollout,
-            acceptance=memory.meter.update(target, rollout.stable, fleet),
+            rollout=rollout.status,
+            stable=rollout.stable,
+            choice=choice,
+            has_pushes=bool(pushes),
+            acceptance=memory.meter.update(target, stable, fleet),
             admin_errors=memory.lasting_admin_errors(),
         )
         # Status first: a push can erase a pod's record of the failure that status must keep.
-        await self._write_status(body, _status.report(resource, seen, now))
+        await self._write_status(body, resource.status, _status.report(resource, seen, now))
+        tuned = (_events.of_tuning(resource, change) for change in choices.changes)
+        await self._record(body, *tuned, *_events.of_command(resource))
         _, push_errors = await _admin.gather(
             {
                 name: self._admin.push(pods[name], resource.audience, document)
-                for name, document in rollout.pushes.items()
+                for name, document in pushes.items()
             }
         )
         memory.note_admin_errors(scrape_errors | push_errors)
 
         if not any(pod.serves for pod in live.pods):
             return _BLOCKED_SECONDS if workload.lacks_pods else _RESYNC_SECONDS
-        if rollout.pushes and not memory.lasting_admin_errors():
+        if pushes and not memory.lasting_admin_errors():
             return _SETTLING_SECONDS
-        return self._settings.scrape_interval
+        return min(self._settings.scrape_interval, resource.spec.tuning.interval_seconds)
 
-    def _pod_template(self, resource: Resource, stored: Drafting | None, live: Children) -> Json:
-        drafts = [each.drafts.stable for each in (resource.drafting, stored) if each]
-        return steady_pod_template(
+    def _pod_template(
+        self, resource: Resource, stored: Drafting, live: Children
+    ) -> steady.SteadyTemplate:
+        drafts = resource.draft, stored.drafts.stable
+        return steady.choose(
             resource,
             self._settings.pods,
             needed=sources.claims_of(
                 *(path for each in drafts for path in (each.source, each.token_map))
             ),
-            mounted={pod.claims for pod in live.pods},
-            applied=live.template_revisions,
+            owners=[live.deployment, *live.stateful_sets.values()],
+            pods=live.pods,
         )
 
     async def _apply(
         self,
         resource: Resource,
         stable: Drafting,
-        template: Json,
+        template: steady.SteadyTemplate,
         live: Children,
         applier: Applier,
         now: str,
@@ -142,6 +174,14 @@ class Reconciler:
         config_map = manifests.config_map(resource, stable, self._settings.signing_key.public_pem)
         await applier.apply(CONFIG_MAPS, config_map, live.config_map)
         await applier.apply(SERVICES, manifests.service(resource), live.service)
+        if resource.has_budget:
+            budget = manifests.disruption_budget(resource)
+            await applier.apply(DISRUPTION_BUDGETS, budget, live.budget)
+        elif live.budget:
+            await applier.delete(DISRUPTION_BUDGETS, live.budget)
+        await _workload.open_network(
+            applier, resource, live, self._settings.pods.operator_namespace
+        )
         workload = await _workload.converge(self._kube, applier, resource, template, live, now)
 
         # Old replicas replace their pods until the update ends, and those need their ConfigMap.
@@ -151,8 +191,7 @@ class Reconciler:
                 await applier.delete(CONFIG_MAPS, unused)
         return workload
 
-    async def _write_status(self, body: Json, status: Status) -> None:
-        earlier = Status.model_validate(body.get("status", {}))
+    async def _write_status(self, body: Json, earlier: Status, status: Status) -> None:
         if status == earlier:
             return
         metadata = {key: body["metadata"][key] for key in ("namespace", "name", "uid")}
@@ -163,6 +202,11 @@ class Reconciler:
         for new in status.conditions or []:
             if (new.type, new.reason) not in known:
                 _log.info("%s: %s=%s, %s: %s", where, new.type, new.status, new.reason, new.message)
+        await self._record(body, *_events.of_status(earlier, status))
+
+    async def _record(self, body: Json, *events: _events.Event) -> None:
+        for reason, message, warning in events:
+            await self._kube.record_event(body, reason, message, warning=warning)
 
 
 def _parse(body: Json) -> Resource:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from specdecode_operator._api.resource import Resource
-from specdecode_operator._api.schema import Json
+from specdecode_operator._api.schema import Json, hundredths
 from specdecode_operator._api.spec import Spec
 from specdecode_operator._manifests.pod import template_revision
 from specdecode_operator._pods import Pod
@@ -117,7 +117,7 @@ def plan(
 
 
 def _old_replicas_needed(spec: Spec, new_and_ready: int) -> int:
-    unavailable = _hundredths(spec.max_unavailable, spec.replicas) // 100
+    unavailable = hundredths(spec.max_unavailable, spec.replicas) // 100
     if not unavailable and not _surge(spec):  # A small percentage; nothing could ever move.
         unavailable = 1
     return max(spec.replicas - unavailable - new_and_ready, 0)
@@ -128,8 +128,4 @@ def _new_replicas(spec: Spec, *, existing: int, old: int) -> int:
 
 
 def _surge(spec: Spec) -> int:
-    return (_hundredths(spec.max_surge, spec.replicas) + 99) // 100
-
-
-def _hundredths(limit: int | str, replicas: int) -> int:
-    return 100 * limit if isinstance(limit, int) else int(limit.removesuffix("%")) * replicas
+    return (hundredths(spec.max_surge, spec.replicas) + 99) // 100

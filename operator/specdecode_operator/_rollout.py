@@ -1,120 +1,248 @@
-"""Decides how a change of draft or policy reaches running pods. Pure."""
+"""Takes a new draft from the spec to all pods, or rolls it back. Pure; its state is in status.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+Comparing, step by step ─► Promoting ─► Promoted
+    │  Inconclusive            │
+    ▼                          ▼
+DraftSlower, DraftFailed, DraftAborted, DraftInconclusive
+"""
 
-from specdecode_control.drafts import Drafts
-from specdecode_control.policy import Policy
-from specdecode_control.stats import Stats
-from specdecode_operator._api import sources
-from specdecode_operator._api.resource import Drafting, Resource
-from specdecode_operator._api.status import RolloutStatus
-from specdecode_operator._pods import Pod
+import json
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any
 
+from specdecode_control import verdict, wire
+from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_operator import _canaries
+from specdecode_operator._api.commands import PHASES_FOR, Command, Verb
+from specdecode_operator._api.resource import Resource, describe_draft
+from specdecode_operator._api.status import ComparisonStatus, RolloutStatus
+from specdecode_operator._fleet import Fleet
+from specdecode_operator._trial import Trial
 
-@dataclass(frozen=True, kw_only=True)
-class Fleet:
-    pods: Sequence[Pod]
-    """Those of the spec's target revision that are not ending."""
-    template_revision: str
-    reports: Mapping[str, Stats]
-    """By pod name. A pod that does not serve or did not answer has none."""
-
-    @property
-    def current(self) -> list[Pod]:
-        """An older pod may lack the claim or token that a new draft needs, so it is let be."""
-        return [pod for pod in self.pods if pod.template_revision == self.template_revision]
-
-    @property
-    def current_reports(self) -> dict[str, Stats]:
-        return {p.name: self.reports[p.name] for p in self.current if p.name in self.reports}
-
-    @property
-    def cannot_start(self) -> bool:
-        return not any(pod.serves for pod in self.pods) and any(pod.problem for pod in self.pods)
-
-    def all_run(self, drafts: Drafts) -> bool:
-        reports = [self.reports.get(pod.name) for pod in self.current if pod.serves]
-        return bool(reports) and all(stats and stats.drafts.active == drafts for stats in reports)
+_SHORTEST_LULL_SECONDS = 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    stable: Drafting
+    stable: Draft
     """What the ConfigMap is to hold."""
-    pushes: Mapping[str, Drafts | Policy]
-    """By pod name."""
-    settled: bool
-    """Whether no pod is known to have anything left to change."""
     status: RolloutStatus
+    trying: Drafts | None = None
+    """What the pods that status names are to run."""
+    asked_anew: Set[str] = frozenset()
+    """Pods whose record of a failure is of an earlier attempt."""
+
+    def goal_of(self, pod: str) -> Drafts:
+        is_chosen = pod in (self.status.pods or {})
+        return self.trying if self.trying and is_chosen else Drafts(stable=self.stable)
 
 
-def plan(resource: Resource, stored: Drafting | None, fleet: Fleet, now: str) -> Rollout:
-    wanted = resource.drafting
-    reports = fleet.current_reports
-    earlier = resource.status.rollout
-    if not earlier or earlier.revision != resource.spec_revision:
-        earlier = RolloutStatus()
-    stable = stored or _running(fleet) or wanted
-    # Overlap suits any draft, so an edit to it does not share a candidate's fate.
-    stable = replace(stable, policy=replace(stable.policy, overlap=wanted.policy.overlap))
-
-    loaded = fleet.all_run(wanted.drafts)
-    failure = _failure(wanted.drafts, earlier.start_time, fleet)
-    if earlier.phase == "RolledBack" and not loaded:
-        failure = earlier.message
-    safe = loaded or stable.drafts == wanted.drafts or not wanted.drafts.stable.source
-    # With no pod able to try the draft, the stored one may be what keeps them from starting.
-    if not failure and (safe or fleet.cannot_start):
-        stable = wanted
-
-    goal = stable if failure else wanted
-    steps = {name: _next_push(stats, goal) for name, stats in reports.items()}
-    pushes = {name: step for name, step in steps.items() if step}
-    loading = any(stats.drafts.loading for stats in reports.values())
-
-    status = RolloutStatus(stable=_describe(stable.drafts))
-    if failure or stable != wanted:
-        asked = wanted.drafts in pushes.values()
-        status = RolloutStatus(
-            phase="RolledBack" if failure else "Progressing",
-            stable=status.stable,
-            candidate=_describe(wanted.drafts),
-            revision=resource.spec_revision,
-            start_time=earlier.start_time or (now if asked else None),
-            message=failure,
+def plan(resource: Resource, stable: Draft, fleet: Fleet, trial: Trial, now: str) -> Rollout:
+    wanted, previous = resource.draft, resource.status.rollout or RolloutStatus()
+    verb = new_verb(resource)
+    earlier = previous if previous.revision == resource.spec_revision and verb != "retry" else None
+    anew: Set[str] = frozenset()
+    if stable != wanted:
+        state = earlier or _begin(resource, stable)
+        state = _Attempt(resource, stable, fleet, now).advance(
+            state, verb, trial if earlier else Trial()
         )
-    settled = stable == goal and not pushes and not loading
-    return Rollout(stable=stable, pushes=pushes, settled=settled, status=status)
+        anew = (state.pods or {}).keys() - ((earlier and earlier.pods) or {}).keys()
+    elif previous.phase == "RolledBack" and not earlier:
+        state, anew = RolloutStatus(), fleet.current_reports.keys()
+    else:
+        state = _rest(previous, earlier, wanted, fleet)
+
+    is_stable = state.phase == "Stable"
+    trying = _goal(state, stable, wanted) if state.is_under_way else None
+    stable = wanted if is_stable else stable
+    status = _changed(
+        state,
+        stable=describe_draft(stable),
+        candidate=None if is_stable else describe_draft(wanted),
+        revision=None if is_stable else resource.spec_revision,
+        command=resource.command or previous.command,
+        target_revision=resource.target_revision,
+        drafts=json.loads(wire.encode(Drafts(stable=stable))),
+    )
+    return Rollout(stable=stable, status=status, trying=trying, asked_anew=anew)
 
 
-def _running(fleet: Fleet) -> Drafting | None:
-    """What a lost ConfigMap most likely held."""
-    reports = (fleet.reports.get(pod.name) for pod in fleet.pods)
-    return next((Drafting(s.drafts.active, s.policy) for s in reports if s), None)
-
-
-def _failure(wanted: Drafts, start_time: str | None, fleet: Fleet) -> str | None:
-    for stats in fleet.current_reports.values():
-        if stats.drafts.failed == wanted and not stats.drafts.loading:
-            return stats.drafts.error or "the pod gave no reason"
-    # A pod that the draft killed restarts with the stable one, and remembers nothing.
-    for pod in fleet.current:
-        if start_time and (pod.last_exit_time or "") >= start_time:
-            return f"the pod {pod.name} died while loading it, perhaps for lack of memory"
+def new_verb(resource: Resource) -> Verb | None:
+    """What a user has asked since the last pass, if it still applies."""
+    status = resource.status.rollout
+    if not status or resource.command in (None, status.command):
+        return None
+    command = Command.decode(resource.command or "")
+    if command and command.revision == status.revision == resource.spec_revision:
+        return command.verb if status.phase in PHASES_FOR[command.verb] else None
     return None
 
 
-def _next_push(stats: Stats, goal: Drafting) -> Drafts | Policy | None:
-    state = stats.drafts
-    if state.loading or (state.failed == goal.drafts and state.active != goal.drafts):
-        return None
-    # Asking for the active drafts again clears an old failure, which would block a later retry.
-    if state.active != goal.drafts or state.failed not in (None, goal.drafts):
-        return goal.drafts
-    return goal.policy if stats.policy != goal.policy else None
+def _changed(state: RolloutStatus, **fields: Any) -> RolloutStatus:
+    return state.model_copy(update=fields)
 
 
-def _describe(drafts: Drafts) -> str:
-    draft = drafts.stable
-    return sources.in_spec(draft.source) if draft.source else draft.algorithm.value
+def _goal(state: RolloutStatus, stable: Draft, wanted: Draft) -> Drafts:
+    return Drafts(stable=stable, candidate=wanted) if state.step else Drafts(stable=wanted)
+
+
+def _begin(resource: Resource, stable: Draft) -> RolloutStatus:
+    if resource.draft.algorithm is Algorithm.NONE:
+        return _promoting(RolloutStatus(), "Turning speculation off is never compared.")
+    if not resource.spec.rollout.steps:
+        return _promoting(RolloutStatus(), "It was not compared, as spec.rollout.steps is empty.")
+    return RolloutStatus(phase="Progressing", step=1)
+
+
+def _rest(
+    previous: RolloutStatus, earlier: RolloutStatus | None, draft: Draft, fleet: Fleet
+) -> RolloutStatus:
+    """The stable draft is the spec's."""
+    drafts = Drafts(stable=draft)
+    errors = (_canaries.error_of(stats.drafts, drafts) for stats in fleet.current_reports.values())
+    if error := next(filter(None, errors), None):
+        return _rolled_back(RolloutStatus(), "DraftFailed", f"It failed: {error}.")
+    if earlier and earlier.phase == "RolledBack":
+        return RolloutStatus() if fleet.all_run(drafts) else earlier
+    if earlier:  # The ConfigMap was written, and then status was not.
+        return _promoted(earlier, earlier.message)
+    if previous.is_under_way and previous.stable == describe_draft(draft):
+        message = f"The spec no longer asks for {previous.candidate}."
+        return RolloutStatus(reason="Reverted", message=message)
+    is_same = previous.phase == "Stable" and previous.stable == describe_draft(draft)
+    return previous if is_same else RolloutStatus()
+
+
+def _promoting(state: RolloutStatus, why: str) -> RolloutStatus:
+    return _changed(state, phase="Progressing", reason="Promoting", message=why, step=None)
+
+
+def _promoted(state: RolloutStatus, why: str | None) -> RolloutStatus:
+    return RolloutStatus(reason="Promoted", message=why, comparison=state.comparison)
+
+
+def _rolled_back(state: RolloutStatus, reason: str, why: str) -> RolloutStatus:
+    return RolloutStatus(
+        phase="RolledBack", reason=reason, message=why, comparison=state.comparison
+    )
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One pass over a candidate that differs from the stable draft."""
+
+    resource: Resource
+    stable: Draft
+    fleet: Fleet
+    now: str
+
+    def advance(self, state: RolloutStatus, verb: Verb | None, trial: Trial) -> RolloutStatus:
+        if state.phase == "RolledBack" and verb != "promote":
+            return state
+        if verb == "abort":
+            return _rolled_back(state, "DraftAborted", "A user aborted it.")
+        if error := _canaries.failure(state.pods or {}, self._goal(state), self.fleet):
+            return _rolled_back(state, "DraftFailed", f"It failed: {error}.")
+        if self.fleet.cannot_start and not (state.start_time or state.comparison):
+            return _promoted(state, "It was not compared: no pod starts with the stable draft.")
+        if verb == "promote":
+            state = _promoting(state, "A user promoted it.")
+        elif state.step:
+            state = self._judge(state, trial)
+        if state.phase == "RolledBack":
+            return state
+        # Without a model there is nothing that could fail to load.
+        if not state.step and (
+            not self.resource.draft.source or self.fleet.all_run(self._goal(state))
+        ):
+            return _promoted(state, state.message)
+        state = self._with_pods(state)
+        return self._described(state) if state.step else state
+
+    def _goal(self, state: RolloutStatus) -> Drafts:
+        return _goal(state, self.stable, self.resource.draft)
+
+    def _with_pods(self, state: RolloutStatus) -> RolloutStatus:
+        percent = self.resource.spec.rollout.steps[state.step - 1] if state.step else 100
+        pods = _canaries.choose(state.pods or {}, percent, self._goal(state), self.fleet, self.now)
+        start_time = state.start_time or (self.now if pods else None)
+        return _changed(state, pods=pods or None, start_time=start_time)
+
+    def _judge(self, state: RolloutStatus, trial: Trial) -> RolloutStatus:
+        rules, goal = self.resource.spec.rollout, self._goal(state)
+        states = [stats.drafts for stats in self.fleet.current_reports.values()]
+        if states and all(_canaries.lacks(each, self.stable) for each in states):
+            return _promoting(state, "It was not compared, as no pod can run the stable draft.")
+        if any(_canaries.needs_room(each, goal) for each in states):
+            return _promoting(
+                state, "It was not compared, as the two do not fit side by side in a pod's memory."
+            )
+
+        found = None
+        if comparison := trial.comparison:
+            state = _changed(state, comparison=_summary(comparison))
+            found = comparison.verdict(rules.max_slowdown_percent / 100, rules.min_tokens)
+        figures = _figures(state.comparison)
+        limit = f"The limit is {1 + rules.max_slowdown_percent / 100:.2f}."
+        if found == "slower":
+            return _rolled_back(state, "DraftSlower", f"It is slower. {figures} {limit}")
+        pods = self._with_pods(state).pods or {}
+        all_run_it = pods and all(self.fleet.runs(name, goal) for name in pods)
+        if found == "pass" and all_run_it:
+            if state.step and state.step < len(rules.steps):
+                return _changed(state, phase="Progressing", step=state.step + 1)
+            return _promoting(state, f"It passed every step. {figures} {limit}")
+
+        is_overdue = trial.seconds >= rules.timeout_seconds
+        why = f"There was no verdict in {rules.timeout_seconds} s. {figures}".strip()
+        if is_overdue and rules.on_inconclusive == "Rollback":
+            return _rolled_back(state, "DraftInconclusive", why)
+        if is_overdue and rules.on_inconclusive == "Promote" and all_run_it:
+            return _promoting(state, why)
+        lull = max(2 * self.resource.spec.tuning.interval_seconds, _SHORTEST_LULL_SECONDS)
+        if is_overdue or trial.idle_seconds >= lull or not self.resource.spec.replicas:
+            return _changed(state, phase="Held")  # Until the step ends, or thin traffic would flap.
+        return state
+
+    def _described(self, state: RolloutStatus) -> RolloutStatus:
+        rules, figures = self.resource.spec.rollout, _figures(state.comparison)
+        percent = rules.steps[(state.step or 1) - 1]
+        step = f"Step {state.step} of {len(rules.steps)}, on {percent}% of the pods"
+        if state.phase != "Held":
+            return _changed(state, reason="Comparing", message=f"{step}. {figures}".strip())
+        parts = (
+            f"{step}, is inconclusive: too little traffic to judge. Each draft needs "
+            f"{rules.min_tokens} tokens, and a clear result.",
+            figures,
+            "Send more, or run kubectl specdecode promote or abort.",
+        )
+        return _changed(state, reason="Inconclusive", message=" ".join(filter(None, parts)))
+
+
+def _summary(comparison: verdict.Comparison) -> ComparisonStatus:
+    low, high = (
+        (round(end, 2) for end in comparison.interval) if comparison.interval else [None] * 2
+    )
+    return ComparisonStatus(
+        time_ratio=round(comparison.ratio, 2),
+        low=low,
+        high=high,
+        tokens=comparison.tokens,
+        stable_accept_length=round(comparison.stable_length, 2),
+        candidate_accept_length=round(comparison.candidate_length, 2),
+    )
+
+
+def _figures(seen: ComparisonStatus | None) -> str:
+    if not seen:
+        return ""
+    interval = ""
+    if seen.low is not None and seen.high is not None:
+        interval = f" ({verdict.CONFIDENCE:.0%} interval {seen.low:.2f} to {seen.high:.2f})"
+    return (
+        f"Over {seen.tokens} tokens, it took {seen.time_ratio:.2f} times the stable draft's time "
+        f"per token{interval}, and committed {seen.candidate_accept_length:.2f} tokens a step "
+        f"against {seen.stable_accept_length:.2f}."
+    )

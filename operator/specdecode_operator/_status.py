@@ -3,15 +3,25 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from specdecode_control import wire
+from specdecode_control.drafts import Draft
+from specdecode_control.policy import Policy
 from specdecode_control.stats import Acceptance
 from specdecode_operator._api.resource import Resource
-from specdecode_operator._api.spec import Spec
-from specdecode_operator._api.status import Condition, SpeculationStatus, Status, TuningStatus
+from specdecode_operator._api.schema import Json
+from specdecode_operator._api.status import (
+    Condition,
+    RolloutStatus,
+    SpeculationStatus,
+    Status,
+    TuningStatus,
+)
+from specdecode_operator._fleet import Fleet
 from specdecode_operator._manifests.children import service_url
 from specdecode_operator._pods import Finding, root_problem
-from specdecode_operator._rollout import Fleet, Rollout
+from specdecode_operator._tuning import Choice
 from specdecode_operator._workload import Workload
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -23,14 +33,17 @@ _DONE = Finding("Reconciled", "The spec is in force.")
 class Observation:
     workload: Workload
     fleet: Fleet
-    rollout: Rollout
+    rollout: RolloutStatus
+    stable: Draft
+    choice: Choice
+    """For the stable draft."""
+    has_pushes: bool
     acceptance: Acceptance
     admin_errors: Mapping[str, str]
     """By pod name, for pods whose admin port keeps failing."""
 
 
 def report(resource: Resource, seen: Observation, now: str) -> Status:
-    tuning = TuningStatus(policy=json.loads(wire.encode(seen.rollout.stable.policy)))
     backends = {stats.kernel_backend for stats in seen.fleet.reports.values()}
     return Status(
         observed_generation=resource.generation,
@@ -41,9 +54,9 @@ def report(resource: Resource, seen: Observation, now: str) -> Status:
         url=service_url(resource),
         kernels=", ".join(sorted(backends)) or resource.status.kernels,
         conditions=_stamp(_judge(resource, seen), resource.status, resource.generation, now),
-        speculation=_speculation(resource, tuning, seen),
-        tuning=tuning,
-        rollout=seen.rollout.status,
+        speculation=_speculation(resource, seen),
+        tuning=_tuning(resource, seen.choice, now),
+        rollout=seen.rollout,
     )
 
 
@@ -60,14 +73,15 @@ def report_blocked(earlier: Status, generation: int, problem: Finding, now: str)
 
 def _judge(resource: Resource, seen: Observation) -> dict[str, tuple[bool, Finding]]:
     blocker = root_problem(seen.fleet.current) or seen.workload.problem
-    pending = _pending(resource.spec, seen)
-    degraded = blocker or _draft_problem(seen.rollout) or _admin_problem(seen.admin_errors)
+    pending = _pending(resource, seen)
+    degraded = blocker or _draft_problem(resource, seen) or _admin_problem(seen.admin_errors)
     if resource.spec.replicas == 0:
         ready = False, Finding("ScaledToZero", "spec.replicas is 0.")
     elif waiting := blocker or pending:
         ready = False, waiting
     else:
         ready = True, Finding("Serving", "Every pod is up to date and serves.")
+    pending = pending or _draft_progress(seen.rollout)
     return {
         "Ready": ready,
         "Progressing": (bool(pending and not blocker), blocker or pending or _DONE),
@@ -75,8 +89,8 @@ def _judge(resource: Resource, seen: Observation) -> dict[str, tuple[bool, Findi
     }
 
 
-def _pending(spec: Spec, seen: Observation) -> Finding | None:
-    workload, wanted = seen.workload, spec.replicas
+def _pending(resource: Resource, seen: Observation) -> Finding | None:
+    spec, workload, wanted = resource.spec, seen.workload, resource.spec.replicas
     units = "pods" if spec.parallelism.nodes == 1 else f"groups of {spec.parallelism.nodes} pods"
     # The Deployment's counts lag behind its pods, and behind a template that was just applied.
     ready = min(workload.ready, sum(pod.serves for pod in seen.fleet.current))
@@ -89,23 +103,43 @@ def _pending(spec: Spec, seen: Observation) -> Finding | None:
         return Finding("StartingPods", progress)
     if not workload.is_observed:
         return Finding("UpdatingPods", progress)
-    if wanted and not seen.rollout.settled:
+    if wanted and _is_taking_an_edit(resource, seen):
         return Finding("UpdatingSpeculation", "Running pods are taking a new draft or policy.")
     return None
 
 
-def _draft_problem(rollout: Rollout) -> Finding | None:
-    status = rollout.status
-    if status.phase != "RolledBack":
+def _is_taking_an_edit(resource: Resource, seen: Observation) -> bool:
+    """A canary and the tuner's own changes are part of serving, so they leave Ready alone."""
+    was_ready = any(
+        (each.type, each.status, each.observed_generation) == ("Ready", "True", resource.generation)
+        for each in resource.status.conditions or []
+    )
+    if was_ready or seen.rollout.step:
+        return False
+    is_loading = any(stats.drafts.loading for stats in seen.fleet.current_reports.values())
+    return seen.has_pushes or is_loading or seen.rollout.is_under_way
+
+
+def _draft_progress(rollout: RolloutStatus) -> Finding | None:
+    if rollout.phase == "Held":
+        return Finding("RolloutHeld", f"There is too little traffic to judge {rollout.candidate}.")
+    if rollout.phase == "Progressing":
+        return Finding("RollingOutDraft", f"Trying {rollout.candidate}; see status.rollout.")
+    return None
+
+
+def _draft_problem(resource: Resource, seen: Observation) -> Finding | None:
+    rollout = seen.rollout
+    if rollout.phase != "RolledBack":
         return None
-    if status.stable == status.candidate:
-        outcome = "Pods that lack it decode without a draft, and try again when they restart."
+    if seen.stable == resource.draft:
+        outcome = "Pods that lack it keep the draft that they have, or decode without a draft."
     else:
-        outcome = f"{status.stable} and its settings stay in force."
+        outcome = f"{rollout.stable} stays in force."
     return Finding(
-        "DraftFailed",
-        f"The draft {status.candidate} failed: {status.message}. {outcome} "
-        "Correct spec.speculation.",
+        rollout.reason or "DraftFailed",
+        f"The draft {rollout.candidate} is not in use. {rollout.message} {outcome} "
+        "Correct spec.speculation, or run kubectl specdecode retry.",
     )
 
 
@@ -120,21 +154,47 @@ def _admin_problem(errors: Mapping[str, str]) -> Finding | None:
     )
 
 
-def _speculation(resource: Resource, tuning: TuningStatus, seen: Observation) -> SpeculationStatus:
-    rate, length = seen.acceptance.rate, seen.acceptance.length
-    earlier = resource.status
-    same_draft = earlier.rollout and earlier.rollout.stable == seen.rollout.status.stable
-    same_settings = earlier.observed_generation == resource.generation and earlier.tuning == tuning
+def _speculation(resource: Resource, seen: Observation) -> SpeculationStatus:
+    earlier, counts = resource.status, seen.acceptance
     # With nothing measured since the operator started, its last figures are the best there are.
-    if length is None and earlier.speculation and same_draft and same_settings:
-        rate, length = earlier.speculation.acceptance_rate, earlier.speculation.accept_length
+    same_draft = earlier.rollout and earlier.rollout.drafts == seen.rollout.drafts
+    is_same = same_draft and earlier.observed_generation == resource.generation
+    figures = earlier.speculation.model_dump() if earlier.speculation and is_same else {}
+    if counts.length is not None:
+        shares = (round(sum(row) / counts.drafts, 2) for row in counts.accepted)
+        figures |= {
+            "acceptance_rate": None if counts.rate is None else round(counts.rate, 2),
+            "accept_length": round(counts.length, 2),
+            "acceptance_by_position": list(takewhile(bool, shares)) or None,
+        }
+    if seen.choice.speedup is not None:
+        figures["speedup"] = round(seen.choice.speedup, 2)
     running = {s.drafts.active.stable.algorithm for s in seen.fleet.current_reports.values()}
-    algorithm = running.pop() if len(running) == 1 else seen.rollout.stable.drafts.stable.algorithm
-    return SpeculationStatus(
-        algorithm=algorithm.value,
-        acceptance_rate=None if rate is None else round(rate, 2),
-        accept_length=None if length is None else round(length, 2),
+    algorithm = running.pop() if len(running) == 1 else seen.stable.algorithm
+    return SpeculationStatus(**figures | {"algorithm": algorithm.value})
+
+
+def _tuning(resource: Resource, choice: Choice, now: str) -> TuningStatus:
+    earlier, mode = resource.status.tuning or TuningStatus(), resource.spec.tuning.mode
+    batch_size = choice.batch_size or earlier.batch_size
+    band = choice.policy.band_for(batch_size or 1)
+    policy, recommendation = _json(choice.policy), _json(choice.recommendation)
+    reason, since = earlier.reason, earlier.last_change_time
+    if (mode, policy, recommendation) != (earlier.mode, earlier.policy, earlier.recommendation):
+        reason, since = choice.reason or "as the spec asks", now
+    return TuningStatus(
+        mode=mode,
+        policy=policy,
+        recommendation=recommendation,
+        batch_size=batch_size,
+        settings=f"{band.steps}/{band.top_k}/{band.draft_tokens}" if band.depth else "off",
+        reason=reason,
+        last_change_time=since,
     )
+
+
+def _json(policy: Policy | None) -> Json | None:
+    return dict(json.loads(wire.encode(policy))) if policy else None
 
 
 def _stamp(

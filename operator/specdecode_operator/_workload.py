@@ -16,6 +16,7 @@ from specdecode_operator._kube import (
     Kube,
 )
 from specdecode_operator._manifests import children, groups
+from specdecode_operator._manifests.steady import SteadyTemplate
 from specdecode_operator._pods import Finding
 
 _STALLED = Finding("Stalled", "Pods did not become ready in time. See their events.")
@@ -40,19 +41,26 @@ class Workload:
 
 
 async def converge(
-    kube: Kube, applier: Applier, resource: Resource, template: Json, live: Children, now: str
+    kube: Kube,
+    applier: Applier,
+    resource: Resource,
+    steady: SteadyTemplate,
+    live: Children,
+    now: str,
 ) -> Workload:
     plan = _replicas.plan(
         resource,
-        template,
+        steady.template,
         groups=[_replicas.Group.parse(each, live.pods) for each in live.stateful_sets.values()],
         single_pods=live.deployment["spec"]["replicas"] if live.deployment else 0,
         pods=live.pods,
     )
     # The new before the old: a template that the API server refuses must cost no replica.
-    await _apply_groups(applier, resource, plan, live)
+    await _apply_groups(applier, resource, steady, plan, live)
     if resource.spec.parallelism.nodes == 1:
-        manifest = children.deployment(resource, template, plan.single_pods)
+        manifest = steady.record_on(
+            children.deployment(resource, steady.template, plan.single_pods)
+        )
         deployment = await applier.apply(DEPLOYMENTS, manifest, live.deployment)
         workload = _of_deployment(deployment, plan)
     else:
@@ -64,17 +72,30 @@ async def converge(
     return workload
 
 
-async def _apply_groups(
-    applier: Applier, resource: Resource, plan: _replicas.Plan, live: Children
+async def open_network(
+    applier: Applier, resource: Resource, live: Children, operator_namespace: str
 ) -> None:
+    """What groups need before their pods start."""
     layout = resource.spec.parallelism
     if layout.nodes > 1:
         await applier.apply(SERVICES, groups.ranks_service(resource), live.ranks_service)
     if layout.nodes > 1 and layout.network_policy:
-        await applier.apply(NETWORK_POLICIES, groups.network_policy(resource), live.network_policy)
-    mended = (group for group in plan.outdated if group.name not in live.stateful_sets)
+        manifest = groups.network_policy(resource, operator_namespace)
+        await applier.apply(NETWORK_POLICIES, manifest, live.network_policy)
+
+
+async def _apply_groups(
+    applier: Applier,
+    resource: Resource,
+    steady: SteadyTemplate,
+    plan: _replicas.Plan,
+    live: Children,
+) -> None:
+    mended = [group for group in plan.outdated if group.name not in live.stateful_sets]
     for group in (*plan.current, *mended):
         manifest = groups.stateful_set(resource, group.name, group.template, group.size)
+        if group not in mended:
+            manifest = steady.record_on(manifest)
         await applier.apply(STATEFUL_SETS, manifest, live.stateful_sets.get(group.name))
 
 
@@ -99,6 +120,8 @@ async def _remove_unused_network(applier: Applier, resource: Resource, live: Chi
 def _of_deployment(deployment: Json, plan: _replicas.Plan) -> Workload:
     counts = deployment.get("status", {})
     is_observed = counts.get("observedGeneration") == deployment["metadata"]["generation"]
+    # Its controller makes some 20 writes a second, which many idle resources must not wait for.
+    is_observed |= not (deployment["spec"]["replicas"] or counts.get("replicas"))
     return Workload(
         total=counts.get("replicas", 0) + len(plan.outdated),
         updated=counts.get("updatedReplicas", 0),

@@ -23,8 +23,8 @@ class Parallelism(ApiModel):
     """How tokens travel to their experts."""
     network_policy: bool = True
     """With several nodes: whether a NetworkPolicy closes the ranks' ports, which have no
-    authentication, to other pods. It opens ports 8000 and 8001 to all, so turn it off where your
-    own policies limit those."""
+    authentication, to other pods. It opens port 8000 to all and 8001 to the operator, so turn it
+    off where your own policies limit those."""
 
     @property
     def ranks_per_pod(self) -> int:
@@ -32,16 +32,16 @@ class Parallelism(ApiModel):
 
 
 class Overlap(ApiModel):
-    mode: Literal["Always", "Never"] = "Never"
-    """Always splits every step that is large enough. It needs parallelism.expert above 1."""
+    mode: Literal["Auto", "Always", "Never"] = "Auto"
+    """Always splits every step that is large enough, and needs parallelism.expert above 1. With
+    that, Auto starts alike; then, if tuning.mode is Auto, trial steps move both thresholds or turn
+    overlap off."""
     min_tokens: int = Field(_OVERLAP.min_tokens, ge=2, le=policy.MAX_OVERLAP_TOKENS)
     """A rank with fewer tokens in a step does not split them."""
     token_distribution_threshold: float = Field(_OVERLAP.token_distribution_threshold, ge=0, le=0.5)
     """A half with a smaller share of the tokens makes the split fall inside a prompt."""
 
-    def to_policy(self) -> policy.Overlap | None:
-        if self.mode == "Never":
-            return None
+    def to_policy(self) -> policy.Overlap:
         return policy.Overlap(
             min_tokens=self.min_tokens,
             token_distribution_threshold=self.token_distribution_threshold,
@@ -69,11 +69,18 @@ CheckedParallelism = Annotated[
     ),
 ]
 
+
+def _untouched(overlap: str) -> str:
+    return (
+        f"({overlap}.minTokens == {_OVERLAP.min_tokens}"
+        f" && {overlap}.tokenDistributionThreshold == {_OVERLAP.token_distribution_threshold})"
+    )
+
+
 CheckedOverlap = Annotated[
     Overlap,
     Rule(
-        f"self.mode != 'Never' || (self.minTokens == {_OVERLAP.min_tokens}"
-        f" && self.tokenDistributionThreshold == {_OVERLAP.token_distribution_threshold})",
+        f"self.mode != 'Never' || {_untouched('self')}",
         "minTokens and tokenDistributionThreshold have no effect while mode is Never",
         ".mode",
     ),
@@ -81,7 +88,8 @@ CheckedOverlap = Annotated[
 
 # The rules below are on the whole spec.
 OVERLAP_NEEDS_EXPERTS = Rule(
-    "self.overlap.mode != 'Always' || self.parallelism.expert > 1",
+    "self.parallelism.expert > 1"
+    f" || (self.overlap.mode != 'Always' && {_untouched('self.overlap')})",
     "overlap needs experts on several ranks, and parallelism.expert is 1",
     ".overlap.mode",
 )

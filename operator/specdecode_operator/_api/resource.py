@@ -1,10 +1,11 @@
 """A SpecDecodeDeployment as the operator reads it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
-from specdecode_control.drafts import Drafts
-from specdecode_control.policy import Policy, fixed_policy
+from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.policy import Band, Limits, Policy, fixed_policy, tuning_ceiling
+from specdecode_operator._api import commands, sources
 from specdecode_operator._api.names import INDEX_LABEL, LEADER_INDEX, OWNER_LABEL
 from specdecode_operator._api.schema import Json, digest
 from specdecode_operator._api.spec import Spec
@@ -20,6 +21,12 @@ class Drafting:
 
     drafts: Drafts
     policy: Policy
+    limits: Limits | None = None
+    """Where the policy is tuned."""
+
+
+def describe_draft(draft: Draft) -> str:
+    return sources.in_spec(draft.source) if draft.source else draft.algorithm.value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,33 +37,66 @@ class Resource:
     generation: int
     spec: Spec
     status: Status
-    drafting: Drafting
+    draft: Draft
     """As the spec asks."""
+    command: str | None = None
+    """The annotation by which a user promotes, aborts or retries."""
 
     @classmethod
     def parse(cls, body: Json) -> Self:
         """Raises a ValueError if the CRD let through what this operator cannot run."""
-        spec = Spec.model_validate(body["spec"])
-        speculation = spec.speculation
-        draft = speculation.to_draft()
-        policy = fixed_policy(
-            draft,
-            spec.device,
-            steps=speculation.steps,
-            top_k=speculation.top_k,
-            draft_tokens=speculation.draft_tokens,
-        )
-        policy = replace(policy, overlap=spec.overlap.to_policy())
-        metadata = body["metadata"]
-        return cls(
+        spec, metadata = Spec.model_validate(body["spec"]), body["metadata"]
+        resource = cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
             uid=metadata["uid"],
             generation=metadata["generation"],
             spec=spec,
             status=Status.model_validate(body.get("status", {})),
-            drafting=Drafting(Drafts(stable=draft), policy),
+            draft=spec.speculation.to_draft(),
+            command=commands.annotated(body),
         )
+        resource.drafting_with(resource.draft)
+        return resource
+
+    @property
+    def drafting(self) -> Drafting:
+        return self.drafting_with(self.draft)
+
+    def drafting_with(self, draft: Draft) -> Drafting:
+        """The spec's settings. When tuning, the policy is a modest one to start from."""
+        limits, device = self.limits_of(draft), self.spec.device
+        if self.spec.tuning.mode != "Auto":
+            bands = fixed_policy(draft, device, **self._sizes(draft)).bands
+            return Drafting(Drafts(stable=draft), Policy(bands=bands, overlap=limits.overlap))
+        steps = min(fixed_policy(draft, device).bands[0].depth, limits.ceiling.depth)
+        chain = Band(steps=steps, top_k=1, draft_tokens=steps + 1)
+        policy = Policy(bands=(chain,), overlap=limits.overlap)
+        return Drafting(Drafts(stable=draft), policy, limits)
+
+    def limits_of(self, draft: Draft) -> Limits:
+        overlap = self.spec.overlap
+        overlaps = self.spec.parallelism.expert > 1 and overlap.mode != "Never"
+        return Limits(
+            ceiling=tuning_ceiling(draft, **self._sizes(draft)),
+            tunes_overlap=overlaps and overlap.mode == self.spec.tuning.mode == "Auto",
+            overlap=overlap.to_policy() if overlaps else None,
+        )
+
+    def _sizes(self, draft: Draft) -> Json:
+        if draft.algorithm is Algorithm.NONE and draft != self.draft:
+            return {}
+        return self.spec.speculation.model_dump(include={"steps", "top_k", "draft_tokens"})
+
+    @property
+    def is_rolled_back(self) -> bool:
+        rollout = self.status.rollout
+        is_of_this_spec = rollout and rollout.revision == self.spec_revision
+        return bool(rollout and is_of_this_spec and rollout.phase == "RolledBack")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.spec.disruption_budget.enabled and self.spec.replicas > 0
 
     @property
     def selector(self) -> str:

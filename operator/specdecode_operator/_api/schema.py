@@ -58,6 +58,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
 
 
+def hundredths(count_or_percent: int | str, replicas: int) -> int:
+    if isinstance(count_or_percent, int):
+        return 100 * count_or_percent
+    return int(count_or_percent.removesuffix("%")) * replicas
+
+
 def _int_or_string(pattern: str) -> WithJsonSchema:
     return WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": pattern, "minimum": 0})
 

@@ -4,6 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from specdecode_operator._api.operations import (
+    CheckedDisruptionBudget,
+    CheckedRollout,
+    DisruptionBudget,
+    RolloutSpec,
+    Tuning,
+)
 from specdecode_operator._api.parallelism import (
     DISPATCHER_FITS_DEVICE,
     EACH_RANK_HAS_A_GPU,
@@ -59,11 +66,6 @@ class Model(ApiModel):
     """The hub token, for a gated or private model or draft."""
 
 
-class Tuning(ApiModel):
-    mode: Literal["Fixed"] | None = None
-    """Fixed uses steps, topK and draftTokens as given."""
-
-
 class Resources(ApiModel):
     requests: dict[str, Quantity] | None = None
     """What the scheduler reserves."""
@@ -97,13 +99,18 @@ class Spec(ApiModel):
     manifest when an autoscaler sets it."""
     device: Literal["cuda", "cpu"] = "cuda"
     """cuda requests one nvidia.com/gpu for each rank."""
+    deterministic: bool = True
+    """With false, a GPU uses its vendor's faster matmuls and collectives. A near-tie may then
+    depend on the batch, the draft and the tuning."""
     model: Model
     """The target model. Changing it is a rolling update."""
     speculation: CheckedSpeculation = Speculation()
     """How tokens are drafted. It never changes the output, and edits restart no pod unless the
     draft is on a claim that is not mounted yet."""
-    tuning: Tuning | None = None
+    tuning: Tuning = Tuning()
     """How the draft tree's size is chosen."""
+    rollout: CheckedRollout = RolloutSpec()
+    """How a new draft or algorithm is compared with the running one before it takes over."""
     parallelism: CheckedParallelism = Parallelism()
     """How a replica is spread over GPUs and pods. Changing it is a rolling update."""
     overlap: CheckedOverlap = Overlap()
@@ -125,6 +132,8 @@ class Spec(ApiModel):
     """Extra replicas during an update, as a count or a percentage. Use 0 when no GPU is spare."""
     max_unavailable: CountOrPercent = 0
     """Replicas that may be missing during an update, as a count or a percentage."""
+    disruption_budget: CheckedDisruptionBudget = DisruptionBudget()
+    """Limits evictions, as when a node is drained."""
     pod_template: PodTemplate | None = None
     """Merged last into the pod template. Containers, env, ports and volumes merge by name, and
     volumeMounts by mountPath. Other lists are replaced."""
@@ -139,6 +148,11 @@ CheckedSpec = Annotated[
         ),
         "maxUnavailable must be above 0 when maxSurge is 0",
         ".maxUnavailable",
+    ),
+    Rule(
+        "self.deterministic || self.device == 'cuda'",
+        "deterministic: false needs the device cuda; a CPU is always deterministic",
+        ".deterministic",
     ),
     OVERLAP_NEEDS_EXPERTS,
     DISPATCHER_FITS_DEVICE,

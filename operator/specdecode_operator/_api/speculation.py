@@ -85,8 +85,9 @@ class Speculation(ApiModel):
     ) = None
     """Drafting from earlier text, alone or beside a draft model."""
     steps: int | None = Field(None, ge=0, le=policy.MAX_STEPS)
-    """The draft tree's depth; 0 pauses drafting. With none of steps, topK and draftTokens, the
-    tree is a chain of 2 steps on a CPU and 3 on a GPU."""
+    """The draft tree's depth; 0 pauses drafting. When tuning, steps, topK and draftTokens are
+    ceilings, by default 8, 4 and 16. Otherwise they are the values, by default a chain of 2 steps
+    on a CPU and 3 on a GPU."""
     top_k: int | None = Field(None, ge=1, le=policy.MAX_TOP_K)
     """The most children of a node."""
     draft_tokens: int | None = Field(None, ge=1, le=policy.MAX_TREE_NODES)

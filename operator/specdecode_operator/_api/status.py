@@ -37,26 +37,77 @@ class SpeculationStatus(_Report):
     """The share of recently drafted tokens that were accepted. Absent until measured."""
     accept_length: float | None = None
     """Tokens committed for each recent verification, counting the target's own."""
+    acceptance_by_position: list[float] | None = None
+    """The share of recent verifications that accepted a first, second, ... drafted token."""
+    speedup: float | None = None
+    """An estimate of how many times as fast recent decoding was as plain decoding."""
 
 
 class TuningStatus(_Report):
+    mode: str | None = None
+    """The mode in force."""
     policy: FreeForm | None = None
-    """The draft tree's bounds, for each band of batch sizes, and the overlap thresholds."""
+    """The draft tree's bounds, for each band of batch sizes, and the overlap thresholds. Where
+    pods differ in hardware, those of the commonest kind."""
+    recommendation: FreeForm | None = None
+    """With the mode Recommend: the policy that Auto would choose."""
+    batch_size: int | None = None
+    """The commonest batch size of the last traffic."""
+    settings: str | None = None
+    """The policy's steps/topK/draftTokens at that batch size, or off."""
+    reason: str | None = None
+    """What was measured, what changed, and the gain expected."""
+    last_change_time: Time | None = None
+    """When the policy or the recommendation last changed."""
+
+
+class ComparisonStatus(_Report):
+    time_ratio: float
+    """The candidate's time per committed token, over the stable draft's. Below 1 is faster."""
+    low: float | None = None
+    """The lower end of the ratio's 99% confidence interval, once there are enough samples."""
+    high: float | None = None
+    """Its upper end."""
+    tokens: int
+    """Committed in the step by the draft that committed fewer."""
+    stable_accept_length: float
+    """Tokens that the stable draft committed for each verification."""
+    candidate_accept_length: float
+    """The same for the candidate."""
 
 
 class RolloutStatus(_Report):
-    phase: Literal["Stable", "Progressing", "RolledBack"] = "Stable"
-    """RolledBack means that the candidate failed to load. A change to the spec retries it."""
+    phase: Literal["Stable", "Progressing", "Held", "RolledBack"] = "Stable"
+    """Held means that there is no verdict yet, for want of traffic. After RolledBack, a change to
+    the spec or kubectl specdecode retry tries again."""
+    reason: str | None = None
+    """The latest turn of events, as one word."""
+    message: str | None = None
+    """The same with its numbers."""
     stable: str | None = None
     """The draft that new pods start with."""
     candidate: str | None = None
-    """The draft that is loading, or that failed."""
+    """The draft that is being tried, or that was rolled back."""
+    step: int | None = None
+    """The entry of spec.rollout.steps that is under way, from 1. Absent while promoting."""
+    pods: dict[str, Time] | None = None
+    """The pods that were given the candidate, and when."""
+    comparison: ComparisonStatus | None = None
+    """The latest measurements of the candidate against the stable draft."""
+    start_time: Time | None = None
+    """When a pod was first given the candidate."""
     revision: str | None = None
     """A digest of the spec that asked for the candidate."""
-    start_time: Time | None = None
-    """When pods were first asked to load the candidate."""
-    message: str | None = None
-    """Why the candidate failed."""
+    command: str | None = None
+    """The last command of kubectl specdecode that the operator has read."""
+    drafts: FreeForm | None = None
+    """The stable draft in full, from which a lost ConfigMap is made again."""
+    target_revision: str | None = None
+    """A digest of the target that the stable draft belongs to."""
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.phase in ("Progressing", "Held")
 
 
 class Status(_Report):

@@ -1,11 +1,11 @@
-"""The Deployment, Service and ConfigMap of a resource."""
+"""The Deployment, Service, ConfigMap and disruption budget of a resource."""
 
 from specdecode_control import wire
 from specdecode_control.drafts import Drafts
-from specdecode_control.policy import Policy
+from specdecode_control.policy import Limits, Policy
 from specdecode_operator._api import names
 from specdecode_operator._api.resource import Drafting, Resource
-from specdecode_operator._api.schema import Json
+from specdecode_operator._api.schema import Json, hundredths
 from specdecode_operator._manifests.pod import STARTUP_SECONDS, labels
 
 _PULL_SECONDS = 30 * 60
@@ -47,6 +47,7 @@ def service_url(resource: Resource) -> str:
 
 def config_map(resource: Resource, drafting: Drafting, public_key: str) -> Json:
     """What a pod starts with, so that one that starts while the operator is down is right."""
+    limits = {wire.LIMITS_FILE: wire.encode(drafting.limits)} if drafting.limits else {}
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
@@ -54,6 +55,7 @@ def config_map(resource: Resource, drafting: Drafting, public_key: str) -> Json:
         "data": {
             wire.DRAFTS_FILE: wire.encode(drafting.drafts),
             wire.POLICY_FILE: wire.encode(drafting.policy),
+            **limits,
             wire.PUBLIC_KEY_FILE: public_key,
         },
     }
@@ -64,10 +66,28 @@ def stored_drafting(config_map: Json | None) -> Drafting | None:
     data = (config_map or {}).get("data", {})
     try:
         return Drafting(
-            wire.decode(Drafts, data[wire.DRAFTS_FILE]), wire.decode(Policy, data[wire.POLICY_FILE])
+            wire.decode(Drafts, data[wire.DRAFTS_FILE]),
+            wire.decode(Policy, data[wire.POLICY_FILE]),
+            wire.decode(Limits, data[wire.LIMITS_FILE]) if wire.LIMITS_FILE in data else None,
         )
     except (KeyError, ValueError):
         return None
+
+
+def disruption_budget(resource: Resource) -> Json:
+    """Any pod of a group takes its replica with it, so a share of replicas is a count of pods."""
+    spec = resource.spec
+    replicas = (hundredths(spec.disruption_budget.max_unavailable, spec.replicas) + 99) // 100
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": child_metadata(resource, resource.name),
+        "spec": {
+            "selector": {"matchLabels": {names.OWNER_LABEL: resource.name}},
+            "maxUnavailable": replicas,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",  # Or a crashing pod would block a drain.
+        },
+    }
 
 
 def is_child(child: Json, resource: Resource) -> bool:

@@ -39,13 +39,16 @@ def ranks_service(resource: Resource) -> Json:
     }
 
 
-def network_policy(resource: Resource) -> Json:
+def network_policy(resource: Resource, operator_namespace: str) -> Json:
     """Gloo and NCCL listen on ports of their own choosing, so it lists those that stay open."""
     members = {
         "matchLabels": {names.OWNER_LABEL: resource.name},
         "matchExpressions": [{"key": names.GROUP_LABEL, "operator": "Exists"}],
     }
-    served = [{"port": port, "protocol": "TCP"} for port in (names.PUBLIC_PORT, names.ADMIN_PORT)]
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "specdecode-operator"}},
+    }
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -53,6 +56,10 @@ def network_policy(resource: Resource) -> Json:
         "spec": {
             "podSelector": members,
             "policyTypes": ["Ingress"],
-            "ingress": [{"from": [{"podSelector": members}]}, {"ports": served}],
+            "ingress": [
+                {"from": [{"podSelector": members}]},
+                {"ports": [{"port": names.PUBLIC_PORT, "protocol": "TCP"}]},
+                {"from": [operator], "ports": [{"port": names.ADMIN_PORT, "protocol": "TCP"}]},
+            ],
         },
     }

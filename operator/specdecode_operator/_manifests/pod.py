@@ -1,6 +1,6 @@
 """The pod template. Draft and policy are not in it, so changing them restarts nothing."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Set
 
 from specdecode_control import wire
 from specdecode_operator._api import names, sources
@@ -20,26 +20,6 @@ _CONFIG_DIR = "/etc/specdecode"
 _CACHE_DIR = "/var/cache/specdecode"
 _GROUP_VARIABLE = "SPECDECODE_GROUP"
 _INDEX_VARIABLE = "SPECDECODE_POD_INDEX"
-
-
-def steady_pod_template(
-    resource: Resource,
-    defaults: PodDefaults,
-    *,
-    needed: Set[str],
-    mounted: Iterable[Set[str]],
-    applied: Set[str],
-) -> Json:
-    """Leaves a former draft's claim mounted, until something else replaces the pods anyway.
-
-    `applied` holds the revisions of the templates in use.
-    """
-    for claims in sorted(mounted, key=len, reverse=True):
-        if needed < claims:
-            template = pod_template(resource, defaults, claims)
-            if template_revision(template) in applied:
-                return template
-    return pod_template(resource, defaults, needed)
 
 
 def template_revision(template: Json) -> str:
@@ -140,7 +120,8 @@ def _arguments(resource: Resource) -> list[str]:
         "admin-audience": resource.audience,
         "termination-log": "/dev/termination-log",
     }
-    return [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    given = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    return given if resource.spec.deterministic else [*given, "--no-deterministic"]
 
 
 def _layout_flags(resource: Resource) -> Json:

@@ -64,7 +64,7 @@ class ServerFlags:
     admin_audience: Annotated[str | None, Option(help="The name that those tokens carry.")] = None
     config_dir: Annotated[
         Path | None,
-        Option(help="Holds drafts.json and policy.json, in place of the speculation flags."),
+        Option(help="An operator's ConfigMap, in place of the speculation flags."),
     ] = None
 
 

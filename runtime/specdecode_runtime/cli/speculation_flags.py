@@ -104,9 +104,7 @@ class SpeculationFlags:
         except ValueError as error:
             problem = re.sub("|".join(_FLAG_OF_FIELD), lambda m: _FLAG_OF_FIELD[m[0]], str(error))
             raise LoadError(Reason.INVALID_SETTINGS, problem) from None
-        return Speculation(
-            drafts=Drafts(stable=draft), policies=policies, required=True, limits=limits
-        )
+        return Speculation(drafts=Drafts(stable=draft), policies=policies, limits=limits)
 
     def _draft(self) -> Draft:
         source = self.speculative_draft_model_path

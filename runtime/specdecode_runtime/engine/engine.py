@@ -9,6 +9,7 @@ from torch import Tensor
 from specdecode_control.drafts import Draft, Drafts
 from specdecode_control.stats import Stats, StepCost
 from specdecode_runtime.engine.config import EngineConfig
+from specdecode_runtime.engine.hardware import describe_hardware
 from specdecode_runtime.engine.messages import EngineInfo, Job, Output
 from specdecode_runtime.engine.outputs import describe, score_prompt
 from specdecode_runtime.engine.request import Request, Work
@@ -150,6 +151,7 @@ class Engine:
             instance=self._instance,
             device=self.info.device,
             kernel_backend=self.info.kernel_backend,
+            hardware=describe_hardware(self.target.ranks.device),
             fallbacks=self.target.fallbacks,
             drafts=self.speculator.state,
             policy=self.speculator.policy,

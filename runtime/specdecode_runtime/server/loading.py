@@ -9,7 +9,7 @@ from specdecode_runtime.checkpoint.source import resolve
 from specdecode_runtime.engine.client import EngineClient
 from specdecode_runtime.server.checkpoint_defaults import eos_token_ids, sampling_defaults
 from specdecode_runtime.server.schema import SamplingFields
-from specdecode_runtime.server.self_tuning import SelfTuner
+from specdecode_runtime.server.self_tuning import SelfTuner, start_cold
 from specdecode_runtime.server.settings import ModelSettings, Speculation
 from specdecode_runtime.server.tokenizer import Tokenizer
 
@@ -44,10 +44,10 @@ async def load_model(settings: ModelSettings) -> Model:
         )
         await _start_speculation(engine, settings.speculation)
         await tokenizer  # Its loading would disturb the calibration.
-        tuner = None
-        if (limits := settings.speculation.limits) and (
-            limits.ceiling.depth or limits.tunes_overlap
-        ):
+        tuner, limits = None, settings.speculation.limits
+        if settings.speculation.supervised:
+            await start_cold(engine, limits)
+        elif limits and limits.leave_a_choice:
             await (tuner := SelfTuner(engine, limits)).start()
         return Model(
             name=settings.served_name,
@@ -69,7 +69,7 @@ async def _start_speculation(engine: EngineClient, speculation: Speculation) -> 
     try:
         await engine.set_drafts(speculation.drafts)
     except LoadError as error:
-        if speculation.required:
+        if not speculation.supervised:
             raise
         _log.error("decoding plainly, since the draft did not load: %s", error)
     await engine.set_policy(speculation.policies[engine.info.device])

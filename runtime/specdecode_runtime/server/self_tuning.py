@@ -1,4 +1,4 @@
-"""Tunes a server that has no operator, with the same function."""
+"""Tunes a server that has no operator, or has yet to hear from it, with the same function."""
 
 import asyncio
 import logging
@@ -10,6 +10,16 @@ from specdecode_runtime.engine.client import EngineClient, EngineDeadError
 _log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 3
+
+
+async def start_cold(engine: EngineClient, limits: Limits | None) -> None:
+    """Calibrates for the operator. If that has tuned no policy yet, makes the first."""
+    await engine.calibrate()
+    if limits and limits.leave_a_choice:
+        decision = await asyncio.to_thread(TuningLoop().step, engine.stats, limits)
+        if decision.policy.bands != engine.stats.policy.bands:
+            await engine.set_policy(decision.policy)
+            _log.info("tuned: %s", decision.reason)
 
 
 class SelfTuner:

@@ -16,14 +16,15 @@ class Speculation:
     drafts: Drafts
     policies: Mapping[str, Policy]
     """By device, which is known only once the engine runs."""
-    required: bool
-    """Whether a draft that does not load is fatal."""
     limits: Limits | None = None
-    """For a server that tunes itself."""
+    """What may be tuned."""
+    supervised: bool = False
+    """Under an operator, a server serves even if its draft does not load, always calibrates,
+    and tunes only its first policy."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        """A pod's mounted ConfigMap. A bad draft there must not keep the pod from serving."""
+        """A pod's mounted ConfigMap."""
         from specdecode_control import wire  # pydantic would slow `--help` down.
 
         path = folder / wire.DRAFTS_FILE
@@ -31,9 +32,12 @@ class Speculation:
             drafts = wire.decode(Drafts, path.read_bytes())
             path = folder / wire.POLICY_FILE
             policy = wire.decode(Policy, path.read_bytes())
+            path = folder / wire.LIMITS_FILE
+            limits = wire.decode(Limits, path.read_bytes()) if path.exists() else None
         except (OSError, ValueError) as error:
             raise LoadError(Reason.INVALID_SETTINGS, f"cannot read {path}: {error}") from None
-        return cls(drafts=drafts, policies={"cpu": policy, "cuda": policy}, required=False)
+        policies = {"cpu": policy, "cuda": policy}
+        return cls(drafts=drafts, policies=policies, limits=limits, supervised=True)
 
 
 @dataclass(frozen=True, kw_only=True)

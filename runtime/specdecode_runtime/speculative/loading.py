@@ -35,6 +35,7 @@ from specdecode_runtime.speculative.ensemble import Ensemble
 from specdecode_runtime.speculative.head import DraftHead
 from specdecode_runtime.speculative.model_drafter import ModelDrafter
 from specdecode_runtime.speculative.ngram import NgramDrafter
+from specdecode_runtime.speculative.room import require_room
 from specdecode_runtime.speculative.standalone import StandaloneDrafter
 
 _log = logging.getLogger(__name__)
@@ -158,6 +159,7 @@ def _model_drafter(draft: Draft, target: Target) -> ModelDrafter:
                 Reason.DRAFT_INCOMPATIBLE,
                 f"the tensors of {draft.source} do not fit {asked}; use {found[0].asked_as}",
             )
+        require_room(draft, weights, target)
         return _LOADERS[kind](_Checkpoint(draft, kind, folder, weights, target))
 
 

@@ -1,0 +1,40 @@
+"""The Events that a change of status calls for. Pure."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from specdecode_operator._api.resource import Resource
+from specdecode_operator._api.status import RolloutStatus, Status
+from specdecode_operator._rollout import new_verb
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    warning: bool = False
+
+
+def of_tuning(resource: Resource, change: str) -> Event:
+    is_advice = resource.spec.tuning.mode == "Recommend"
+    return Event("TuningRecommended" if is_advice else "Tuned", change)
+
+
+def of_command(resource: Resource) -> Iterator[Event]:
+    handled = resource.status.rollout and resource.status.rollout.command
+    if resource.command not in (None, handled) and not new_verb(resource):
+        message = f"{resource.command} is malformed, or the rollout has moved on since."
+        yield Event("CommandIgnored", message, warning=True)
+
+
+def of_status(earlier: Status, status: Status) -> Iterator[Event]:
+    old, new = earlier.rollout or RolloutStatus(), status.rollout or RolloutStatus()
+    if new.reason and (new.reason, new.step, new.revision) != (old.reason, old.step, old.revision):
+        subject = f"{new.candidate} against {new.stable}" if new.candidate else new.stable
+        if new.candidate == new.stable:
+            subject = new.stable
+        warning = new.phase in ("Held", "RolledBack")
+        yield Event(new.reason, f"{subject}: {new.message}", warning)
+    known = {new.reason, *(each.reason for each in earlier.conditions or [])}
+    for each in status.conditions or []:
+        if (each.type, each.status) == ("Degraded", "True") and each.reason not in known:
+            yield Event(each.reason, each.message, warning=True)

@@ -1,0 +1,38 @@
+"""A resource's pods, with what each reported in this pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from specdecode_control.drafts import Drafts
+from specdecode_control.stats import Stats
+from specdecode_operator._pods import Pod
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    pods: Sequence[Pod]
+    """Those of the spec's target revision that are not ending."""
+    template_revision: str
+    reports: Mapping[str, Stats]
+    """By pod name. A pod that does not serve or did not answer has none."""
+
+    @property
+    def current(self) -> list[Pod]:
+        """An older pod may lack the claim or token that a new draft needs, so it is let be."""
+        return [pod for pod in self.pods if pod.template_revision == self.template_revision]
+
+    @property
+    def current_reports(self) -> dict[str, Stats]:
+        names = sorted(pod.name for pod in self.current)
+        return {name: self.reports[name] for name in names if name in self.reports}
+
+    @property
+    def cannot_start(self) -> bool:
+        return not any(pod.serves for pod in self.pods) and any(pod.problem for pod in self.pods)
+
+    def runs(self, name: str, drafts: Drafts) -> bool:
+        return name in self.reports and self.reports[name].drafts.active == drafts
+
+    def all_run(self, drafts: Drafts) -> bool:
+        serving = [pod.name for pod in self.current if pod.serves]
+        return bool(serving) and all(self.runs(name, drafts) for name in serving)

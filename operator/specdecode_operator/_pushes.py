@@ -1,0 +1,40 @@
+"""What to send to each pod next, to bring it to its drafts and their policy. Pure."""
+
+from specdecode_control.drafts import NO_DRAFTS, Drafts
+from specdecode_control.policy import Policy
+from specdecode_control.stats import DraftState
+from specdecode_operator._canaries import needs_room
+from specdecode_operator._fleet import Fleet
+from specdecode_operator._rollout import Rollout
+from specdecode_operator._tuning import Choices
+
+
+def next_pushes(rollout: Rollout, choices: Choices, fleet: Fleet) -> dict[str, Drafts | Policy]:
+    reports = fleet.current_reports
+    pushes: dict[str, Drafts | Policy] = {}
+    # A pod that drops its draft to make room decodes plainly meanwhile, so one does at a time.
+    is_busy = any(_is_swapping(s.drafts, rollout.goal_of(name)) for name, s in reports.items())
+    for name, stats in reports.items():
+        state, goal = stats.drafts, rollout.goal_of(name)
+        if not (is_busy or goal.candidate) and needs_room(state, goal):
+            pushes[name], is_busy = NO_DRAFTS, True
+        elif _must_be_told(state, goal, again=name in rollout.asked_anew):
+            pushes[name] = goal
+        elif stats.policy != (policy := choices.policy_for(stats)):
+            pushes[name] = policy
+    return pushes
+
+
+def _is_swapping(state: DraftState, goal: Drafts) -> bool:
+    return bool(state.loading) or (
+        state.active == NO_DRAFTS and goal not in (NO_DRAFTS, state.failed)
+    )
+
+
+def _must_be_told(state: DraftState, goal: Drafts, *, again: bool) -> bool:
+    if state.loading:
+        return False
+    if state.failed == goal:
+        return again
+    # Asking for the active drafts again clears an old failure.
+    return state.active != goal or state.failed is not None

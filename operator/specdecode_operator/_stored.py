@@ -1,0 +1,41 @@
+"""Finds the stable draft and its policy. Pure."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+from specdecode_control import wire
+from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.policy import Policy
+from specdecode_operator._api.resource import Drafting, Resource
+from specdecode_operator._api.schema import Json
+from specdecode_operator._manifests.children import stored_drafting
+
+
+def last_good(resource: Resource, config_map: Json | None) -> Drafting:
+    """A new resource, or a new target, starts with the spec's."""
+    stored = stored_drafting(config_map) or _from_status(resource) or resource.drafting
+    return replace(stored, drafts=Drafts(stable=_amended(stored.drafts.stable, resource.draft)))
+
+
+def _from_status(resource: Resource) -> Drafting | None:
+    """So that deleting the ConfigMap promotes no candidate."""
+    rollout, tuning = resource.status.rollout, resource.status.tuning
+    if rollout and tuning and rollout.target_revision == resource.target_revision:
+        with suppress(ValueError):
+            drafts = wire.decode(Drafts, json.dumps(rollout.drafts))
+            policy = wire.decode(Policy, json.dumps(tuning.policy))
+            return Drafting(drafts, policy, resource.drafting_with(drafts.stable).limits)
+    return None
+
+
+def _amended(stable: Draft, wanted: Draft) -> Draft:
+    """N-gram settings alone make no new draft. The scope keeps users' text apart, so it holds
+    at once even beside a candidate that may be rolled back."""
+    if stable.algorithm is wanted.algorithm and replace(stable, ngram=wanted.ngram) == wanted:
+        return wanted
+    if all(
+        each.algorithm is not Algorithm.NONE and each.ngram.enabled for each in (stable, wanted)
+    ):
+        return replace(stable, ngram=replace(stable.ngram, scope=wanted.ngram.scope))
+    return stable
