@@ -44,7 +44,8 @@ def tiny():
 
 @pytest.fixture(scope="module")
 def shared(tiny):
-    kubectl("apply", "-f-", stdin=manifest("experts", parallelism=TWO_NODES, **tiny))
+    at_once = {"rollout": {"steps": []}}
+    kubectl("apply", "-f-", stdin=manifest("experts", parallelism=TWO_NODES, **tiny, **at_once))
     yield Deployed("experts")
     Deployed("experts").delete()
 
@@ -110,9 +111,18 @@ def test_overlap_and_the_draft_change_with_no_restart_and_change_no_token(group)
     assert group.stats().policy.overlap == Overlap(min_tokens=4)
     assert complete(group, n=4).choices[3].token_ids == expected
 
-    group.edit(overlap=None, speculation=None)
+    group.edit(overlap={"mode": "Auto"}, speculation=None, tuning={"intervalSeconds": 1})
     group.wait_for("Ready", "Serving")
-    assert group.stats().policy.overlap is None
+
+    def tries_overlap_both_ways():
+        assert complete(group, n=4).choices[3].token_ids == expected
+        return any(cost.overlap_trial for cost in group.stats().step_costs)
+
+    eventually(tries_overlap_both_ways)
+    group.edit(overlap={"mode": "Never", "minTokens": None})
+    group.wait_for("Ready", "Serving")
+    policy = group.stats().policy
+    assert (policy.overlap, policy.overlap_trial_every) == (None, None)
     assert group.processes() == processes
 
 

@@ -70,7 +70,14 @@ def overlap(**fields):
         (on_gpus(2, expert=8, nodes=2), "limits: .*8 ranks .* nodes is 2 .* for a pod is 2"),
         (on_gpus("1", tensor=2), "limits: .*2 ranks .* nodes is 1 .* for a pod is 1"),
         ({"overlap": {"mode": "Always"}}, "spec.overlap.mode: .*parallelism.expert is 1"),
-        (overlap(minTokens=64), "spec.overlap.mode: .*no effect while mode is Never"),
+        ({"overlap": {"minTokens": 64}}, "spec.overlap.mode: .*parallelism.expert is 1"),
+        (overlap(mode="Never", minTokens=64), "spec.overlap.mode: .*no effect while mode is Never"),
+        ({"tuning": {"intervalSeconds": 0}}, "spec.tuning.intervalSeconds: Invalid"),
+        ({"rollout": {"steps": [50, 25]}}, "spec.rollout.steps: .*must not fall"),
+        ({"rollout": {"steps": [0]}}, r"spec.rollout.steps\[0\]: Invalid"),
+        ({"rollout": {"onInconclusive": "Wait"}}, "spec.rollout.onInconclusive: Unsupported"),
+        ({"deterministic": False}, "spec.deterministic: .*needs the device cuda"),
+        ({"disruptionBudget": {"enabled": False, "maxUnavailable": "50%"}}, "enabled: .*no effect"),
         (overlap(mode="Always", minTokens=1), "spec.overlap.minTokens: Invalid"),
         (overlap(mode="Always", tokenDistributionThreshold=0.6), "Threshold: Invalid"),
         ({"maxSurge": "0%"}, "spec.maxUnavailable: .*must be above 0"),
@@ -95,6 +102,8 @@ def test_only_the_source_is_required():
     spec = admit(manifest("bare") | {"spec": {"model": {"source": SMALL_MODEL}}})["spec"]
     assert (spec["replicas"], spec["device"]) == (1, "cuda")
     assert spec["speculation"] == {"algorithm": "NGRAM"}
+    assert (spec["tuning"]["mode"], spec["overlap"]["mode"]) == ("Auto", "Auto")
+    assert spec["rollout"]["steps"] == [25, 100]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,8 @@ def test_only_the_source_is_required():
         speculation(draftTokens=1, ngram={"maxMatchWindow": 1, "capacity": 256}),
         on_gpus("4", tensor=2, expert=4, nodes=2, dispatcher="Mooncake", networkPolicy=False),
         overlap(mode="Always", minTokens=2, tokenDistributionThreshold=0),
+        {"device": "cuda", "deterministic": False, "disruptionBudget": {"maxUnavailable": "50%"}},
+        {"rollout": {"steps": [], "maxSlowdownPercent": 0}, "tuning": {"mode": "Recommend"}},
         {"tuning": {"mode": "Fixed"}, "maxSurge": "25%", "resources": {"limits": {"cpu": "0.5"}}},
     ],
 )

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -83,6 +85,17 @@ def operator_down() -> Iterator[None]:
         kubectl("rollout", "status", *operator)
 
 
+def restart_operator() -> None:
+    with operator_down():
+        pass
+
+
+def specdecode(*arguments: str) -> str:
+    """The plugin, as kubectl finds it."""
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
+    return run("env", path, "COLUMNS=200", "kubectl", "specdecode", *arguments)
+
+
 def signing_key() -> str:
     secret = get(f"--namespace={OPERATOR_NAMESPACE}", "secret/specdecode-signing-key")
     return base64.b64decode(secret["data"]["key.pem"]).decode()
@@ -136,6 +149,17 @@ class Deployed:
     def children(self) -> list[Json]:
         return get(CHILD_KINDS, self.selector).get("items", [])
 
+    def config(self) -> dict[str, str]:
+        """What a new pod starts with."""
+        found = get("configmaps", self.selector).get("items")
+        return found[0]["data"] if found else {}
+
+    def events(self, reason: str) -> list[str]:
+        uid = get("sdd", self.name)["metadata"]["uid"]
+        found = get("events", f"--field-selector=involvedObject.uid={uid},reason={reason}")
+        events = sorted(found.get("items", []), key=lambda event: event["lastTimestamp"])
+        return [event["message"] for event in events]
+
     def pods(self) -> list[Json]:
         """Those that are not ending."""
         pods = get("pods", self.selector).get("items", [])
@@ -154,11 +178,12 @@ class Deployed:
     def client(self, api_key: str = "unused") -> OpenAI:
         return OpenAI(base_url=f"http://{self.name}:8000/v1", api_key=api_key, max_retries=0)
 
-    def admin_url(self) -> str:
-        (pod,) = self.leaders()
+    def admin_url(self, pod: Json | None = None) -> str:
+        (pod,) = [pod] if pod else self.leaders()
         return f"http://{pod['status']['podIP']}:8001"
 
-    def stats(self) -> Stats:
+    def stats(self, pod: Json | None = None) -> Stats:
         token = tokens.sign(signing_key(), f"default/{self.name}")
-        reply = httpx.get(f"{self.admin_url()}/stats", headers={"Authorization": f"Bearer {token}"})
+        headers = {"Authorization": f"Bearer {token}"}
+        reply = httpx.get(f"{self.admin_url(pod)}/stats", headers=headers)
         return wire.decode(Stats, reply.raise_for_status().content)

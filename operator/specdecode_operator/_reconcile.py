@@ -5,11 +5,10 @@ import logging
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from specdecode_operator import _admin, _events, _rollout, _status, _workload
-from specdecode_operator._acceptance import AcceptanceMeter
+from specdecode_operator import _admin, _events, _status, _workload
 from specdecode_operator._api import names, sources
 from specdecode_operator._api.resource import Drafting, Resource
 from specdecode_operator._api.schema import Json
@@ -20,12 +19,10 @@ from specdecode_operator._kube import CONFIG_MAPS, DISRUPTION_BUDGETS, RESOURCES
 from specdecode_operator._manifests import children as manifests
 from specdecode_operator._manifests import steady
 from specdecode_operator._manifests.pod import template_revision
-from specdecode_operator._pushes import next_pushes
 from specdecode_operator._queue import Key
 from specdecode_operator._settings import Settings
+from specdecode_operator._steering import Steering
 from specdecode_operator._stored import last_good
-from specdecode_operator._trial import Trial, TrialMeter
-from specdecode_operator._tuning import Choices, Tuner
 
 _log = logging.getLogger(__name__)
 
@@ -42,9 +39,7 @@ class _Memory:
 
     uid: str
     applier: Applier
-    meter: AcceptanceMeter
-    tuner: Tuner = field(default_factory=Tuner)
-    trial: TrialMeter = field(default_factory=TrialMeter)
+    steering: Steering
     admin_errors: dict[str, str] = field(default_factory=dict)
     admin_failures: Counter[str] = field(default_factory=Counter)
 
@@ -58,11 +53,6 @@ class _Memory:
             for pod, error in self.admin_errors.items()
             if self.admin_failures[pod] >= _ADMIN_FAILURES_TO_REPORT
         }
-
-    def measure(self, resource: Resource, stored: Drafting, fleet: Fleet) -> tuple[Choices, Trial]:
-        clock = time.monotonic()
-        choices = self.tuner.update(resource, stored, fleet, clock)
-        return choices, self.trial.update(resource, fleet, choices, clock)
 
 
 class Reconciler:
@@ -82,9 +72,7 @@ class Reconciler:
             return None
         uid, earlier = body["metadata"]["uid"], Status.model_validate(body.get("status", {}))
         if key not in self._memories or self._memories[key].uid != uid:
-            resumes = bool(earlier.speculation and earlier.speculation.accept_length)
-            meter = AcceptanceMeter(resumes=resumes)
-            self._memories[key] = _Memory(uid, Applier(self._kube), meter)
+            self._memories[key] = _Memory(uid, Applier(self._kube), Steering(earlier))
 
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         try:
@@ -111,40 +99,32 @@ class Reconciler:
             template_revision=template_revision(template.template),
             reports=reports,
         )
-        choices, trial = await asyncio.get_running_loop().run_in_executor(
-            self._arithmetic, memory.measure, resource, stored, fleet
+        course = await asyncio.get_running_loop().run_in_executor(
+            self._arithmetic, memory.steering.decide, resource, stored, fleet, time.monotonic(), now
         )
-        rollout = _rollout.plan(resource, stored.drafts.stable, fleet, trial, now)
-        choice = choices.usual[rollout.stable]
-        stable = replace(resource.drafting_with(rollout.stable), policy=choice.policy)
-        pushes = next_pushes(rollout, choices, fleet)
-        workload = await self._apply(resource, stable, template, live, memory.applier, now)
+        workload = await self._apply(resource, course.stable, template, live, memory.applier, now)
 
         seen = _status.Observation(
             workload=workload,
             fleet=fleet,
-            rollout=rollout.status,
-            stable=rollout.stable,
-            choice=choice,
-            has_pushes=bool(pushes),
-            acceptance=memory.meter.update(target, stable, fleet),
+            course=course,
             admin_errors=memory.lasting_admin_errors(),
         )
         # Status first: a push can erase a pod's record of the failure that status must keep.
         await self._write_status(body, resource.status, _status.report(resource, seen, now))
-        tuned = (_events.of_tuning(resource, change) for change in choices.changes)
+        tuned = (_events.of_tuning(resource, change) for change in course.tuning_changes)
         await self._record(body, *tuned, *_events.of_command(resource))
         _, push_errors = await _admin.gather(
             {
                 name: self._admin.push(pods[name], resource.audience, document)
-                for name, document in pushes.items()
+                for name, document in course.pushes.items()
             }
         )
         memory.note_admin_errors(scrape_errors | push_errors)
 
         if not any(pod.serves for pod in live.pods):
             return _BLOCKED_SECONDS if workload.lacks_pods else _RESYNC_SECONDS
-        if pushes and not memory.lasting_admin_errors():
+        if course.pushes and not memory.lasting_admin_errors():
             return _SETTLING_SECONDS
         return min(self._settings.scrape_interval, resource.spec.tuning.interval_seconds)
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from specdecode_control import wire
-from specdecode_control.drafts import Draft
 from specdecode_control.policy import Policy
-from specdecode_control.stats import Acceptance
 from specdecode_operator._api.resource import Resource
 from specdecode_operator._api.schema import Json
 from specdecode_operator._api.status import (
@@ -21,6 +19,7 @@ from specdecode_operator._api.status import (
 from specdecode_operator._fleet import Fleet
 from specdecode_operator._manifests.children import service_url
 from specdecode_operator._pods import Finding, root_problem
+from specdecode_operator._steering import Course
 from specdecode_operator._tuning import Choice
 from specdecode_operator._workload import Workload
 
@@ -33,12 +32,7 @@ _DONE = Finding("Reconciled", "The spec is in force.")
 class Observation:
     workload: Workload
     fleet: Fleet
-    rollout: RolloutStatus
-    stable: Draft
-    choice: Choice
-    """For the stable draft."""
-    has_pushes: bool
-    acceptance: Acceptance
+    course: Course
     admin_errors: Mapping[str, str]
     """By pod name, for pods whose admin port keeps failing."""
 
@@ -55,8 +49,8 @@ def report(resource: Resource, seen: Observation, now: str) -> Status:
         kernels=", ".join(sorted(backends)) or resource.status.kernels,
         conditions=_stamp(_judge(resource, seen), resource.status, resource.generation, now),
         speculation=_speculation(resource, seen),
-        tuning=_tuning(resource, seen.choice, now),
-        rollout=seen.rollout,
+        tuning=_tuning(resource, seen.course.choice, now),
+        rollout=seen.course.rollout,
     )
 
 
@@ -81,7 +75,7 @@ def _judge(resource: Resource, seen: Observation) -> dict[str, tuple[bool, Findi
         ready = False, waiting
     else:
         ready = True, Finding("Serving", "Every pod is up to date and serves.")
-    pending = pending or _draft_progress(seen.rollout)
+    pending = pending or _draft_progress(seen.course.rollout)
     return {
         "Ready": ready,
         "Progressing": (bool(pending and not blocker), blocker or pending or _DONE),
@@ -114,10 +108,10 @@ def _is_taking_an_edit(resource: Resource, seen: Observation) -> bool:
         (each.type, each.status, each.observed_generation) == ("Ready", "True", resource.generation)
         for each in resource.status.conditions or []
     )
-    if was_ready or seen.rollout.step:
+    if was_ready or seen.course.rollout.step:
         return False
     is_loading = any(stats.drafts.loading for stats in seen.fleet.current_reports.values())
-    return seen.has_pushes or is_loading or seen.rollout.is_under_way
+    return bool(seen.course.pushes) or is_loading or seen.course.rollout.is_under_way
 
 
 def _draft_progress(rollout: RolloutStatus) -> Finding | None:
@@ -129,10 +123,10 @@ def _draft_progress(rollout: RolloutStatus) -> Finding | None:
 
 
 def _draft_problem(resource: Resource, seen: Observation) -> Finding | None:
-    rollout = seen.rollout
+    rollout = seen.course.rollout
     if rollout.phase != "RolledBack":
         return None
-    if seen.stable == resource.draft:
+    if seen.course.stable.drafts.stable == resource.draft:
         outcome = "Pods that lack it keep the draft that they have, or decode without a draft."
     else:
         outcome = f"{rollout.stable} stays in force."
@@ -155,9 +149,9 @@ def _admin_problem(errors: Mapping[str, str]) -> Finding | None:
 
 
 def _speculation(resource: Resource, seen: Observation) -> SpeculationStatus:
-    earlier, counts = resource.status, seen.acceptance
+    earlier, counts = resource.status, seen.course.acceptance
     # With nothing measured since the operator started, its last figures are the best there are.
-    same_draft = earlier.rollout and earlier.rollout.drafts == seen.rollout.drafts
+    same_draft = earlier.rollout and earlier.rollout.drafts == seen.course.rollout.drafts
     is_same = same_draft and earlier.observed_generation == resource.generation
     figures = earlier.speculation.model_dump() if earlier.speculation and is_same else {}
     if counts.length is not None:
@@ -167,10 +161,10 @@ def _speculation(resource: Resource, seen: Observation) -> SpeculationStatus:
             "accept_length": round(counts.length, 2),
             "acceptance_by_position": list(takewhile(bool, shares)) or None,
         }
-    if seen.choice.speedup is not None:
-        figures["speedup"] = round(seen.choice.speedup, 2)
+    if seen.course.choice.speedup is not None:
+        figures["speedup"] = round(seen.course.choice.speedup, 2)
     running = {s.drafts.active.stable.algorithm for s in seen.fleet.current_reports.values()}
-    algorithm = running.pop() if len(running) == 1 else seen.stable.algorithm
+    algorithm = running.pop() if len(running) == 1 else seen.course.stable.drafts.stable.algorithm
     return SpeculationStatus(**figures | {"algorithm": algorithm.value})
 
 

@@ -66,7 +66,7 @@ class Choices:
         return policy
 
 
-def untuned(resource: Resource, stored: Drafting) -> Choices:
+def _untuned(resource: Resource, stored: Drafting) -> Choices:
     stable = stored.drafts.stable
     usual = {
         draft: Choice(
@@ -138,9 +138,8 @@ class Tuner:
         self._last_round: float | None = None
 
     def update(self, resource: Resource, stored: Drafting, fleet: Fleet, clock: float) -> Choices:
-        """Computes for a while, so it does not belong on the event loop."""
         readings = self._read(fleet, resource.spec.tuning.interval_seconds, clock)
-        base = untuned(resource, stored)
+        base = _untuned(resource, stored)
         kinds = Counter(sorted(map(_hardware, self._readings.values())))
         drafts = [d for d in base.usual if d == base.stable or not resource.is_rolled_back]
         self._subjects = {

@@ -4,8 +4,8 @@ from operator_objects import fleet, pod, resource, stats
 from specdecode_control.stats import Acceptance
 from specdecode_operator._acceptance import AcceptanceMeter
 
-RUNNING = resource().drafting
-DEEPER = resource(speculation={"steps": 7}).drafting
+RUNNING = resource(tuning={"mode": "Fixed"}).drafting
+DEEPER = resource(tuning={"mode": "Fixed"}, speculation={"steps": 7}).drafting
 
 
 def counted(drafts, accepted, running=RUNNING, instance="first"):
@@ -45,6 +45,13 @@ def test_old_traffic_fades(meter):
 def test_new_settings_are_measured_afresh(meter):
     assert length(meter, DEEPER, a=counted(150, 100)) is None
     assert length(meter, DEEPER, a=counted(160, 120, DEEPER)) == 3
+
+
+def test_a_restarted_operator_does_not_take_the_pods_history_for_news():
+    meter = AcceptanceMeter(resumes=True)
+    assert length(meter) is None
+    assert length(meter, a=counted(100, 100)) is None
+    assert length(meter, a=counted(110, 120)) == 3
 
 
 def test_a_new_target_is_measured_without_the_old_ones_pods(meter):

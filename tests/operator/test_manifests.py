@@ -6,7 +6,7 @@ from operator_objects import resource, standalone
 from specdecode_control.policy import Band, Overlap
 from specdecode_operator._api import names, sources
 from specdecode_operator._manifests import children, groups
-from specdecode_operator._manifests.pod import pod_template, steady_pod_template, template_revision
+from specdecode_operator._manifests.pod import pod_template
 from specdecode_operator._settings import PodDefaults
 
 DEFAULTS = PodDefaults(images={"cpu": "runtime-cpu", "cuda": "runtime-cuda"})
@@ -34,6 +34,7 @@ def test_the_cpu_default_is_a_chain_of_two_steps():
         {"speculation": standalone("hf://org/draft", steps=5)},
         {"speculation": {"algorithm": "none"}},
         {"replicas": 7},
+        {"tuning": {"mode": "Fixed"}, "rollout": {"steps": []}},
         {"maxSurge": 0, "maxUnavailable": 1},
     ],
 )
@@ -97,7 +98,8 @@ def test_the_layout_becomes_flags():
 def test_overlap_is_in_the_policy_and_not_in_the_pod_template():
     spec = {"parallelism": {"expert": 2}, "overlap": {"mode": "Always", "minTokens": 16}}
     assert resource(**spec).drafting.policy.overlap == Overlap(min_tokens=16)
-    assert resource(parallelism={"expert": 2}).drafting.policy.overlap is None
+    assert resource(**spec | {"overlap": {"mode": "Never"}}).drafting.policy.overlap is None
+    assert resource().drafting.policy.overlap is None
     assert template(**spec) == template(parallelism={"expert": 2})
 
 
@@ -112,12 +114,28 @@ def test_the_longest_name_leaves_room_for_the_groups():
     assert len(longest.ranks_name) <= 63
 
 
-def test_other_pods_may_reach_only_a_groups_api_and_admin_ports():
-    policy = groups.network_policy(resource(parallelism={"expert": 2, "nodes": 2}))["spec"]
-    from_members, from_anywhere = policy["ingress"]
+def test_a_group_opens_its_api_to_all_and_its_admin_port_to_the_operator():
+    policy = groups.network_policy(resource(parallelism={"expert": 2, "nodes": 2}), "ops")["spec"]
+    from_members, from_anywhere, from_operator = policy["ingress"]
     assert policy["podSelector"]["matchLabels"] == {names.OWNER_LABEL: "chat"}
     assert from_members == {"from": [{"podSelector": policy["podSelector"]}]}
-    assert [each["port"] for each in from_anywhere["ports"]] == [8000, 8001]
+    assert from_anywhere == {"ports": [{"port": 8000, "protocol": "TCP"}]}
+    assert [each["port"] for each in from_operator["ports"]] == [8001]
+    assert "ops" in from_operator["from"][0]["namespaceSelector"]["matchLabels"].values()
+
+
+def test_giving_up_determinism_becomes_a_flag():
+    assert "--no-deterministic" in container(device="cuda", deterministic=False)["args"]
+    assert "--no-deterministic" not in container(device="cuda")["args"]
+
+
+@pytest.mark.parametrize(("limit", "pods"), [(1, 1), (0, 0), ("25%", 2)])
+def test_a_budget_counts_replicas_even_where_they_are_groups(limit, pods):
+    spec = {"replicas": 5, "parallelism": {"expert": 4, "nodes": 4}}
+    budget = children.disruption_budget(
+        resource(disruptionBudget={"maxUnavailable": limit}, **spec)
+    )
+    assert budget["spec"]["maxUnavailable"] == pods
 
 
 def test_secrets_are_passed_by_reference():
@@ -148,13 +166,6 @@ def test_a_claim_with_several_uses_is_one_volume():
 @pytest.mark.parametrize("source", ["hf://org/name@v1", "pvc://claim/a/b", "file:///models/a"])
 def test_status_shows_a_source_as_it_was_written(source):
     assert sources.in_spec(sources.in_pod(source)) == source
-
-
-def test_a_former_drafts_claim_stays_mounted_until_the_pods_are_replaced_anyway():
-    applied = template(claims={"drafts"})
-    state = {"needed": set(), "mounted": [{"drafts"}], "applied": {template_revision(applied)}}
-    assert steady_pod_template(resource(), DEFAULTS, **state) == applied
-    assert steady_pod_template(resource(image="new"), DEFAULTS, **state) == template(image="new")
 
 
 def test_the_users_template_is_merged_by_name():

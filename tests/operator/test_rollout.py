@@ -1,109 +1,228 @@
+"""Draft upgrades, pass by pass, against simulated pods."""
+
 from dataclasses import replace
 
-from operator_objects import LATER, NOW, fleet, pod, resource, standalone, stats
+import pytest
+
+from operator_objects import standalone
 from specdecode_control.policy import Overlap
 from specdecode_operator._pods import Finding
-from specdecode_operator._rollout import plan
+from steered import CHAT, Steered, word
 
-OLD = resource(speculation=standalone("hf://org/old")).drafting
-NEW_SPEC = standalone("hf://org/new", steps=4)
-EDITED = resource(speculation=NEW_SPEC)
-NEW = EDITED.drafting
-FAILED = stats(OLD, failed=NEW.drafts, error="ModelNotFound: no such model")
+FIXED = {"mode": "Fixed", "intervalSeconds": 5}
+RULES = {"minTokens": 200}
 
 
-def after(rollout, **spec):
-    """The resource as the next pass reads it."""
-    return resource({"rollout": rollout.status.to_json()}, **{"speculation": NEW_SPEC} | spec)
+def draft(name, **settings):
+    return standalone(f"hf://org/{name}", **{"steps": 3, "topK": 1} | settings)
 
 
-def test_the_first_pods_start_with_the_specs_draft():
-    assert plan(EDITED, None, fleet(), NOW).stable == NEW
+def upgrading(old, new, pods=2, **spec):
+    world = Steered(pods, **{"speculation": draft(old), "rollout": RULES, "tuning": FIXED} | spec)
+    world.edit(speculation=draft(new))
+    return world
 
 
-def test_pods_that_match_the_spec_are_left_alone():
-    rollout = plan(EDITED, NEW, fleet(a=stats(NEW)), NOW)
-    assert (rollout.pushes, rollout.settled, rollout.status.phase) == ({}, True, "Stable")
+def holding(world):
+    return {each.type: each.reason for each in world.status.conditions if each.status == "True"}
 
 
-def test_a_new_policy_is_stored_and_pushed_at_once():
-    edited = resource(speculation=standalone("hf://org/old", steps=6))
-    rollout = plan(edited, OLD, fleet(a=stats(OLD)), NOW)
-    assert (rollout.stable, rollout.pushes) == (edited.drafting, {"a": edited.drafting.policy})
+def test_a_better_draft_goes_through_the_steps_and_is_promoted():
+    world, seen = upgrading("poor", "good", pods=4), []
+    rollout = world.finish(lambda: seen.append(sum(len(each) == 2 for each in world.drafts)))
+    assert list(dict.fromkeys(seen)) == [0, 1, 4]
+    assert world.reasons == ["Comparing", "Comparing", "Promoting", "Promoted"]
+    assert (rollout.phase, rollout.stable, world.drafts) == (
+        "Stable",
+        "hf://org/good",
+        4 * [["good"]],
+    )
+    assert f"took {rollout.comparison.time_ratio:.2f} times" in world.events[-1].message
+    assert word(world.stored.drafts.stable) == "good"
 
 
-def test_a_new_draft_is_stored_only_once_every_pod_runs_it():
-    loaded = stats(replace(OLD, drafts=NEW.drafts))
-    halfway = plan(EDITED, OLD, fleet(a=loaded, b=stats(OLD)), NOW)
-    assert (halfway.stable, halfway.status.phase) == (OLD, "Progressing")
-    assert halfway.pushes == {"a": NEW.policy, "b": NEW.drafts}
-    done = plan(after(halfway), OLD, fleet(a=stats(NEW), b=stats(NEW)), LATER)
-    assert (done.stable, done.status.phase, done.settled) == (NEW, "Stable", True)
+def test_each_draft_is_judged_with_its_own_tuned_settings_and_keeps_them():
+    world = Steered(1, speculation=draft("poor"), rollout=RULES).run(6, CHAT)
+    world.edit(speculation=draft("good"))
+    policy = world.run(5, CHAT).pods["a"].stats.policy
+    assert (policy.bands[0].depth, bool(policy.candidate_bands[0].depth)) == (0, True)
+    assert world.finish().reason == "Promoted"
+    assert world.stored.policy == world.pods["a"].stats.policy
+    assert world.stored.policy.bands[0].depth
 
 
-def test_a_pod_that_does_not_answer_is_not_taken_to_run_the_new_draft():
-    assert plan(EDITED, OLD, fleet([pod("a"), pod("b")], a=stats(NEW)), NOW).stable == OLD
+def test_a_slower_draft_is_rolled_back_with_its_fixed_sizes():
+    world = upgrading("good", "slow")
+    world.edit(speculation=draft("slow", steps=5))
+    before, rollout = world.stored, world.finish()
+    assert (rollout.phase, world.drafts, world.stored) == ("RolledBack", 2 * [["good"]], before)
+    assert rollout.comparison.candidate_accept_length > rollout.comparison.stable_accept_length
+    assert holding(world) == {"Ready": "Serving", "Degraded": "DraftSlower"}
+    assert world.reasons == ["Comparing", "DraftSlower"]
 
 
-def test_a_follower_is_not_waited_for():
-    pods = [pod("a"), pod("follower", leads=False)]
-    assert plan(EDITED, OLD, fleet(pods, a=stats(NEW)), NOW).stable == NEW
+def test_a_draft_that_is_as_fast_is_promoted():
+    world = upgrading("good", "alike", rollout={"maxSlowdownPercent": 15})
+    assert world.finish().reason == "Promoted"
 
 
-def test_an_edit_to_overlap_takes_effect_beside_a_failed_draft():
-    edited = resource(speculation=NEW_SPEC, parallelism={"expert": 2}, overlap={"mode": "Always"})
-    rollout = plan(edited, OLD, fleet(a=FAILED, b=stats(OLD)), NOW)
-    policy = replace(OLD.policy, overlap=Overlap())
-    assert (rollout.stable, rollout.pushes["b"]) == (replace(OLD, policy=policy), policy)
+@pytest.mark.parametrize("steps", [[100], []])
+@pytest.mark.parametrize("name", ["missing", "deadly", "huge"])
+def test_a_draft_that_does_not_load_is_rolled_back_after_one_pod(name, steps):
+    world = upgrading("good", name, pods=3, rollout={"steps": steps})
+    untouched = [world.pods[each].stats for each in "bc"]
+    assert world.run(8).rollout.reason == "DraftFailed"
+    assert (world.drafts, [world.pods[each].stats for each in "bc"]) == (3 * [["good"]], untouched)
 
 
-def test_a_loading_pod_is_not_asked_again():
-    rollout = plan(EDITED, OLD, fleet(a=stats(OLD, loading=NEW.drafts)), NOW)
-    assert (rollout.pushes, rollout.settled) == ({}, False)
-
-
-def test_a_pod_of_an_older_template_is_not_asked():
-    pods = [pod("a", template_revision="old")]
-    assert plan(EDITED, OLD, fleet(pods, a=stats(OLD)), NOW).pushes == {}
-
-
-def test_a_draft_that_fails_on_one_pod_is_taken_back_from_all():
-    rollout = plan(EDITED, OLD, fleet(a=FAILED, b=stats(NEW)), NOW)
-    assert (rollout.stable, rollout.pushes["b"]) == (OLD, OLD.drafts)
-    assert (rollout.status.phase, rollout.status.message) == ("RolledBack", FAILED.drafts.error)
-
-
-def test_a_failed_draft_is_retried_after_an_edit_but_not_after_scaling():
-    failed = plan(EDITED, OLD, fleet(a=FAILED), NOW)
-    fresh = fleet(a=stats(OLD))
-    assert plan(after(failed, replicas=3), OLD, fresh, LATER).pushes == {}
-    edited = after(failed, speculation=NEW_SPEC | {"steps": 5})
-    assert plan(edited, OLD, fresh, LATER).pushes == {"a": NEW.drafts}
-
-
-def test_a_draft_that_kills_its_pod_is_rolled_back():
-    asked = after(plan(EDITED, OLD, fleet(a=stats(OLD)), NOW))
-    crashed = plan(asked, OLD, fleet([pod(ready=False, last_exit_time=LATER)]), LATER)
-    assert (crashed.stable, crashed.status.phase) == (OLD, "RolledBack")
+def test_a_canary_that_falls_silent_is_not_replaced_by_another_victim():
+    world = upgrading("poor", "good").run()
+    world.pods["a"].answers = False
+    assert world.run(30, CHAT).drafts[1] == ["poor"]
+    assert world.rollout.step == 1
 
 
 def test_an_earlier_crash_is_not_blamed_on_the_draft():
-    pods = fleet([pod(last_exit_time=NOW)], a=stats(OLD))
-    asked = after(plan(EDITED, OLD, pods, LATER))
-    assert plan(asked, OLD, pods, LATER).status.phase == "Progressing"
+    world = upgrading("poor", "good")
+    world.pods["a"].pod = replace(world.pods["a"].pod, last_exit_time="1970-01-01T00:00:01Z")
+    assert world.finish().reason == "Promoted"
+
+
+def test_drafts_that_do_not_fit_side_by_side_are_swapped_one_pod_at_a_time():
+    world, plain = upgrading("good", "large", pods=3), []
+    rollout = world.finish(lambda: plain.append(world.drafts.count(["NONE"])))
+    assert (max(plain), world.drafts) == (1, 3 * [["large"]])
+    assert "not compared" in rollout.message
+
+
+@pytest.mark.parametrize(
+    ("choice", "phase"), [("Hold", "Held"), ("Promote", "Stable"), ("Rollback", "RolledBack")]
+)
+def test_with_no_traffic_a_rollout_is_held_and_then_does_as_asked(choice, phase):
+    world = upgrading("poor", "good", rollout={"onInconclusive": choice, "timeoutSeconds": 100})
+    assert world.run(8).rollout.phase == "Held"
+    assert holding(world) == {"Ready": "Serving", "Progressing": "RolloutHeld"}
+    assert world.run(20).rollout.phase == phase
+
+
+def test_a_held_rollout_rests_across_a_restart_and_goes_on_when_traffic_comes():
+    world = upgrading("poor", "good").run(3, CHAT).run(8)
+    writes = world.writes
+    world.restart_operator()
+    assert (world.run(130).writes, world.rollout.phase) == (writes, "Held")
+    assert world.finish().reason == "Promoted"
+
+
+@pytest.mark.parametrize("passes", range(1, 19))
+def test_an_operator_restart_and_a_lost_config_map_at_any_point_end_alike(passes):
+    world = upgrading("poor", "good", rollout={"minTokens": 1}).run(passes, CHAT)
+    world.restart_operator()
+    world.config_map = None
+    assert (world.finish().stable, world.drafts) == ("hf://org/good", 2 * [["good"]])
+    assert world.reasons == ["Comparing", "Comparing", "Promoting", "Promoted"]
+
+
+def test_a_rolled_back_draft_is_retried_after_an_edit_or_when_asked_and_not_otherwise():
+    world = upgrading("good", "missing").run(4)
+    world.edit(replicas=3)
+    world.add_pod("c")
+    world.restart_operator()
+    world.config_map = None
+    assert world.run(4).reasons == ["Comparing", "DraftFailed"]
+    world.tell("retry")
+    world.run(4).edit(speculation=draft("missing", steps=4))
+    assert world.run(4).reasons == 3 * ["Comparing", "DraftFailed"]
+
+
+def test_a_retry_is_not_failed_by_a_pods_record_of_the_last_attempt():
+    world = upgrading("poor", "good").run()
+    canary = world.pods["a"]
+    state = canary.stats.drafts
+    failed = replace(state, active=world.stored.drafts, failed=state.active, error="Flaky: hub")
+    canary.stats = replace(canary.stats, drafts=failed)
+    world.run().tell("retry")
+    canary.stats = replace(canary.stats, drafts=failed)
+    assert world.finish().reason == "Promoted"
+
+
+def test_a_user_can_abort_and_can_promote_against_the_verdict():
+    world = upgrading("good", "slow").run(2)
+    world.tell("abort")
+    assert (world.run(2).rollout.reason, world.drafts) == ("DraftAborted", 2 * [["good"]])
+    world.tell("promote")
+    assert (world.run(5).rollout.phase, world.drafts) == ("Stable", 2 * [["slow"]])
+
+
+def test_a_command_does_not_act_on_a_later_edit():
+    world = upgrading("good", "alike").run(2)
+    world.tell("promote")
+    world.edit(speculation=draft("slow"))
+    assert world.finish().reason == "DraftSlower"
+    assert world.reasons.count("CommandIgnored") == 1
+
+
+def test_a_new_edit_is_measured_afresh_and_a_revert_restores_all_pods():
+    world = upgrading("poor", "good", rollout={"steps": [50, 100], "minTokens": 1}).run(10, CHAT)
+    assert world.rollout.step == 2
+    world.edit(speculation=draft("slow"))
+    assert (world.run(2).rollout.step, world.rollout.comparison) == (1, None)
+    assert world.drafts == [["poor", "slow"], ["poor"]]
+    world.edit(speculation=draft("poor"))
+    assert (world.run(2).rollout.reason, world.drafts) == ("Reverted", 2 * [["poor"]])
+
+
+def test_scaling_in_mid_canary_keeps_the_share_and_new_pods_start_with_the_stable_draft():
+    world = upgrading("poor", "good", rollout=RULES | {"steps": [50]}).run(3, CHAT)
+    for name in "cd":
+        world.add_pod(name)
+    assert world.drafts[2:] == 2 * [["poor"]]
+    del world.pods["a"]
+    assert world.run(3).drafts == [["poor", "good"], ["poor", "good"], ["poor"]]
+    assert (world.finish().reason, world.drafts) == ("Promoted", 3 * [["good"]])
+
+
+@pytest.mark.parametrize(
+    "fields", [{"template_revision": "old"}, {"leads": False}], ids=["older template", "follower"]
+)
+def test_a_pod_that_cannot_take_the_draft_is_neither_asked_nor_waited_for(fields):
+    world = upgrading("poor", "good")
+    other = world.pods["a"]
+    other.pod, other.answers = replace(other.pod, **fields), "leads" not in fields
+    assert (world.finish().reason, world.drafts) == ("Promoted", [["poor"], ["good"]])
+
+
+def test_a_pod_that_does_not_answer_is_not_taken_to_run_the_new_draft():
+    world = upgrading("poor", "good", rollout={"steps": []})
+    world.pods["b"].answers = False
+    assert world.run(5).rollout.stable == "hf://org/poor"
+
+
+def test_a_first_draft_that_failed_is_replaced_without_a_comparison():
+    world = Steered(speculation=draft("missing"))
+    assert holding(world) == {"Ready": "Serving", "Degraded": "DraftFailed"}
+    assert world.status.speculation.algorithm == "NONE"
+    world.edit(speculation=draft("good"))
+    assert world.run(6).drafts == 2 * [["good"]]
+    assert holding(world) == {"Ready": "Serving"}
 
 
 def test_an_edit_frees_pods_that_the_stored_draft_keeps_from_starting():
-    stuck = pod(ready=False, problem=Finding("OutOfMemory", ""))
-    assert plan(EDITED, OLD, fleet([stuck]), NOW).stable == NEW
+    world = upgrading("large", "good", pods=1)
+    stuck = world.pods["a"]
+    stuck.pod = replace(stuck.pod, ready=False, problem=Finding("OutOfMemory", ""))
+    assert word(world.run().stored.drafts.stable) == "good"
 
 
-def test_a_revert_in_mid_rollout_restores_the_pods_that_had_moved():
-    moving = plan(EDITED, OLD, fleet(a=stats(OLD), b=stats(OLD)), NOW)
-    reverted = after(moving, speculation=standalone("hf://org/old"))
-    rollout = plan(reverted, OLD, fleet(a=stats(NEW), b=stats(OLD)), LATER)
-    assert (rollout.pushes, rollout.status.phase) == ({"a": OLD.drafts}, "Stable")
+def test_turning_speculation_off_needs_no_traffic():
+    world = Steered(speculation=draft("good"))
+    world.edit(speculation={"algorithm": "NONE"})
+    assert (world.run(2).rollout.phase, world.drafts) == ("Stable", 2 * [["NONE"]])
 
 
-def test_a_lost_config_map_is_refilled_from_the_pods_not_from_an_untried_spec():
-    assert plan(EDITED, None, fleet(a=stats(OLD)), NOW).stable == OLD
+def test_the_ngram_scope_and_overlap_take_effect_beside_a_failed_draft():
+    world = upgrading("good", "missing", parallelism={"expert": 2}, overlap={"mode": "Never"})
+    world.edit(speculation=draft("missing", ngram={"scope": "request"}), overlap={"mode": "Always"})
+    assert world.run(5).rollout.phase == "RolledBack"
+    for each in world.pods.values():
+        assert each.stats.drafts.active.stable.ngram.scope == "request"
+        assert each.stats.policy.overlap == Overlap()

@@ -5,21 +5,21 @@ import pytest
 from operator_objects import LATER, NOW, fleet, pod, resource, standalone, stats
 from specdecode_control.stats import Acceptance
 from specdecode_operator._pods import Finding
-from specdecode_operator._rollout import plan
 from specdecode_operator._status import Observation, report
+from specdecode_operator._steering import Steering
 from specdecode_operator._workload import Workload
 
 RUNNING = resource().drafting
 SERVING = fleet(a=stats(RUNNING))
-MEASURED = Acceptance(drafts=100, draft_tokens=200, accepted_tokens=150)
+MEASURED = Acceptance(drafts=100, draft_tokens=200, accepted_tokens=150, accepted=[[80, 10], [60]])
 
 
 def status_of(subject, pods=SERVING, *, acceptance=None, admin_errors=None, now=NOW, **counts):
+    course = Steering(subject.status).decide(subject, RUNNING, pods, 0, now)
     seen = Observation(
         workload=Workload(**{"total": 1, "updated": 1, "ready": 1} | counts),
         fleet=pods,
-        rollout=plan(subject, RUNNING, pods, now),
-        acceptance=acceptance or Acceptance(),
+        course=replace(course, acceptance=acceptance or Acceptance()),
         admin_errors=admin_errors or {},
     )
     return report(subject, seen, now)
@@ -33,6 +33,7 @@ def test_a_serving_resource_is_ready_and_shows_its_acceptance():
     status = status_of(resource(), acceptance=MEASURED)
     assert holding(status) == {"Ready": "Serving"}
     assert (status.speculation.accept_length, status.speculation.acceptance_rate) == (2.5, 0.75)
+    assert status.speculation.acceptance_by_position == [0.9, 0.6]
 
 
 def test_acceptance_is_absent_until_measured():
@@ -69,18 +70,21 @@ def test_zero_replicas_are_not_ready():
     assert holding(status) == {}
 
 
-def test_a_draft_edit_is_pending_until_the_pods_run_it():
-    edited = resource(speculation=standalone("hf://org/draft"))
+def test_a_draft_that_is_not_compared_is_pending_until_the_pods_run_it():
+    edited = resource(speculation=standalone("hf://org/draft"), rollout={"steps": []})
     assert holding(status_of(edited)) == {"Progressing": "UpdatingSpeculation"}
 
 
-def test_a_failed_draft_degrades_a_resource_that_still_serves():
+def test_a_resource_with_a_canary_is_ready_and_progressing():
     edited = resource(speculation=standalone("hf://org/draft"))
-    pods = fleet(a=stats(RUNNING, failed=edited.drafting.drafts, error="ModelNotFound: gone"))
-    rolled_back = status_of(edited, pods).to_json()
-    status = status_of(resource(rolled_back, speculation=standalone("hf://org/draft")))
-    assert holding(status) == {"Ready": "Serving", "Degraded": "DraftFailed"}
-    assert status.speculation.algorithm == "NGRAM"
+    assert holding(status_of(edited)) == {"Ready": "Serving", "Progressing": "RollingOutDraft"}
+
+
+def test_a_policy_on_its_way_to_a_pod_holds_up_an_edit_but_does_not_end_readiness():
+    behind = fleet(a=stats(resource(speculation={"steps": 1}).drafting))
+    assert holding(status_of(resource(), behind)) == {"Progressing": "UpdatingSpeculation"}
+    ready = resource(status_of(resource()).to_json())
+    assert holding(status_of(ready, behind)) == {"Ready": "Serving"}
 
 
 def test_a_pods_problem_is_the_resources():

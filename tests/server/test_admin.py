@@ -105,6 +105,8 @@ class TestAPodWhoseDraftIsMissing:
         assert stats["drafts"]["active"]["stable"]["algorithm"] == "NONE"
         assert stats["drafts"]["error"].startswith("ModelNotFound: ")
         assert stats["policy"] == POLICY
+        assert stats["calibration"]
+        assert stats["hardware"]
 
     def test_its_admin_port_takes_only_the_operators_tokens_for_this_resource(self, pod):
         users_key = {"Authorization": "Bearer users-key"}

@@ -4,26 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from specdecode_control.stats import Acceptance, DraftState, Stats
+from specdecode_operator._api import commands
 from specdecode_operator._api.resource import Drafting, Resource
 from specdecode_operator._api.schema import Json
+from specdecode_operator._fleet import Fleet
 from specdecode_operator._pods import Pod
-from specdecode_operator._rollout import Fleet
 
 NOW = "2030-01-01T12:00:00Z"
 LATER = "2030-01-01T12:05:00Z"
 
 
-def resource(status: Json | None = None, **spec: Any) -> Resource:
+def resource(status: Json | None = None, command: str | None = None, **spec: Any) -> Resource:
+    identity = {"namespace": "team", "name": "chat", "uid": "1234", "generation": 1}
     return Resource.parse(
         {
-            "metadata": {"namespace": "team", "name": "chat", "uid": "1234", "generation": 1},
+            "metadata": identity | {"annotations": {commands.ANNOTATION: command}},
             "spec": {"device": "cpu", "model": {"source": "hf://org/target"}, **spec},
             "status": status or {},
         }
     )
 
 
-def standalone(source: str, **settings: int) -> Json:
+def standalone(source: str, **settings: Any) -> Json:
     return {"algorithm": "STANDALONE", "draft": {"source": source}, **settings}
 
 
