@@ -16,4 +16,4 @@ spec:
       pods:
         metric: {name: specdecode_requests_in_flight}
         # The most requests that one replica serves at the speed you want.
-        target: {type: AverageValue, averageValue: "2"}
+        target: {type: AverageValue, averageValue: "4"}

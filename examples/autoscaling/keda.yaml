@@ -22,6 +22,6 @@ spec:
             last_over_time(specdecode_requests_in_flight{namespace="default", deployment="smollm"}[5m])
             and on (namespace, pod) up{job="specdecode-runtime"}
           )
-        threshold: "2"
+        threshold: "4"
         # No data at all is an error, on which the count stays as it is.
         ignoreNullValues: "false"

@@ -106,7 +106,7 @@ def _registry(listener: Listener) -> kopf.OperatorRegistry:
         if events.matters(_kube.RESOURCES, event["type"], body):
             listener.needs_pass(key)
 
-    async def child_changed(*, event: kopf.RawEvent, param: Any, **_: Any) -> None:
+    async def child_changed(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
         body: Json = dict(event["object"])
         metadata = body["metadata"]
         if events.matters(param, event["type"], body):
