@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from pathlib import Path
 from typing import Annotated
 
@@ -65,6 +66,8 @@ def _run(
         key = SigningKey.read(signing_key)
     except (OSError, ValueError) as error:
         raise typer.BadParameter(str(error), param_hint="--signing-key") from None
+    if metrics_api_tls:
+        _check_tls(metrics_api_tls)
     pods = PodDefaults(
         images={"cpu": cpu_image, "cuda": cuda_image},
         cache_claims=_pairs("--cache-claim", cache_claim),
@@ -84,6 +87,15 @@ def _run(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     asyncio.run(_process.run(settings, options))
+
+
+def _check_tls(folder: Path) -> None:
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    except OSError as error:
+        message = f"{folder} must hold a tls.crt and its tls.key: {error}"
+        raise typer.BadParameter(message, param_hint="--metrics-api-tls") from None
 
 
 def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:

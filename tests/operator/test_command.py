@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 COMMAND = Path(sys.executable).with_name("specdecode-operator")
+RUN = ("run", "--cpu-image=a", "--cuda-image=b", "--namespace=c", "--lease=d", "--identity=e")
 
 
 def run(*arguments):
@@ -30,7 +33,15 @@ def test_a_bad_signing_key_is_named(tmp_path, monkeypatch, content, cause):
     key = tmp_path / "key.pem"
     if content:
         key.write_text(content)
-    others = ("--cpu-image=a", "--cuda-image=b", "--namespace=c", "--lease=d", "--identity=e")
-    result = run("run", *others, f"--signing-key={key}")
+    result = run(*RUN, f"--signing-key={key}")
     assert result.returncode == 2
     assert cause in result.stderr
+
+
+def test_a_bad_tls_secret_is_named(tmp_path):
+    key = tmp_path / "key.pem"
+    form = Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()
+    key.write_bytes(Ed25519PrivateKey.generate().private_bytes(*form))
+    result = run(*RUN, f"--signing-key={key}", f"--metrics-api-tls={tmp_path}")
+    assert result.returncode == 2
+    assert "tls.crt" in result.stderr
