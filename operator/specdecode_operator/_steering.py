@@ -33,8 +33,7 @@ class Steering:
     """Holds one resource's measurements. All else that it must remember is in the cluster."""
 
     def __init__(self, earlier: Status) -> None:
-        has_figures = bool(earlier.speculation and earlier.speculation.accept_length)
-        self._acceptance = AcceptanceMeter(resumes=has_figures)
+        self._acceptance = AcceptanceMeter(resumes=earlier.observed_generation is not None)
         self._tuner = Tuner()
         self._trial = TrialMeter()
 
