@@ -28,9 +28,16 @@ class ModelFlags:
         Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")
     ] = EngineConfig.device
     kernel_backend: Annotated[
-        Literal["auto", "cpu", "reference"],
+        Literal["auto", "cpu", "reference", "triton", "sgl"],
         Option(help="auto takes the fastest that passes its self-check."),
     ] = EngineConfig.kernel_backend
+    no_deterministic: Annotated[
+        bool,
+        Option(
+            "--no-deterministic",
+            help="Takes vendor matmuls and all-reduce. A near-tie may then depend on the batch.",
+        ),
+    ] = False
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="CPU threads.  [default: the container's cores]")
     ] = None
@@ -49,6 +56,17 @@ class ModelFlags:
     disable_radix_cache: Annotated[
         bool, Option("--disable-radix-cache", help="Turns the prefix cache off.")
     ] = False
+    overlap_schedule: Annotated[
+        bool | None,
+        Option(
+            "--enable-overlap-schedule/--disable-overlap-schedule",
+            help="Plans each step while the one before it runs.  [default: on a GPU]",
+            show_default=False,
+        ),
+    ] = EngineConfig.overlap_schedule
+    disable_cuda_graph: Annotated[
+        bool, Option("--disable-cuda-graph", help="Launches each of a GPU's kernels on its own.")
+    ] = False
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(
@@ -58,10 +76,13 @@ class ModelFlags:
             context_length=self.context_length,
             device=self.device,
             kernel_backend=self.kernel_backend,
+            deterministic=not self.no_deterministic,
             threads=self.threads,
             max_running_requests=self.max_running_requests,
             max_total_tokens=self.max_total_tokens,
             page_size=self.page_size,
             chunked_prefill_size=self.chunked_prefill_size,
             prefix_cache=not self.disable_radix_cache,
+            overlap_schedule=self.overlap_schedule,
+            cuda_graphs=not self.disable_cuda_graph,
         )
