@@ -2,19 +2,26 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 from device_doubles import StandInRecorder
 from engines import CHAIN, NGRAM, TREE, job, model_draft, prompt_of, run, run_one, set_band, start
 from schedules import NARROW, SEEDED, plain
 from specdecode_control.drafts import Drafts
 from specdecode_control.policy import Band
+from specdecode_runtime.cli.flag_groups import expand_groups
+from specdecode_runtime.cli.model_flags import ModelFlags
+from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import Sampling
 from specdecode_runtime.graphs.buckets import MAX_TOKENS, buckets
+from specdecode_runtime.graphs.selection import select_recording
 from specdecode_runtime.models.decoder import Decoder
 from tiny_drafts import TARGET, VOCAB, add_next_token_layer
 from tiny_models import write_model
@@ -114,6 +121,33 @@ def test_graphs_that_are_off_or_impossible_record_nothing(tmp_path):
     assert not fallbacks(cuda_graphs=False)
     assert "reference kernels" in fallbacks(kernel_backend="reference")
     assert "timeline" in fallbacks(timeline_folder=tmp_path)
+
+
+def test_a_dispatcher_that_cannot_be_recorded_leaves_only_the_drafts_their_graphs():
+    target = replace(start(TARGET).target, dispatcher=SimpleNamespace(name="deepep/normal"))
+    recording, for_target, [why] = select_recording(EngineConfig(folder=TARGET), target, list)
+    assert (bool(recording), for_target) == (True, False)
+    assert "deepep/normal" in why
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (None, True)),
+        (["--enable-overlap-schedule"], (True, True)),
+        (["--disable-overlap-schedule", "--disable-cuda-graph"], (False, False)),
+    ],
+)
+def test_the_flags_reach_the_engine(flags, expected):
+    app, configs = typer.Typer(), []
+
+    @app.command()
+    @expand_groups
+    def command(*, model: ModelFlags):
+        configs.append(model.engine_config())
+
+    CliRunner().invoke(app, ["--model-path=any", *flags], catch_exceptions=False)
+    assert [(each.overlap_schedule, each.cuda_graphs) for each in configs] == [expected]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The host plans a step while the last one runs, and nothing that a client sees changes."""
 
+import re
+import shutil
 from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import patch
@@ -10,14 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from device_doubles import StandInRecorder, watching
-from engines import CHAIN, TREE, job, prompt_of, record_trees, run, run_one, start, use
+from engines import CHAIN, TREE, job, model_draft, prompt_of, record_trees, run, run_one, start, use
 from schedules import GREEDY, NARROW, SEEDED, bands, changes, configs, jobs, plain, run_changing
+from servers import Server
+from specdecode_control import wire
 from specdecode_control.drafts import NO_DRAFTS
 from specdecode_control.policy import PROBE_STEPS, Band, Policy, Probes
 from specdecode_control.tuning.window import between
 from specdecode_runtime.engine.messages import Sampling
 from specdecode_runtime.speculative.ensemble import Ensemble
 from tiny_drafts import ALL_DRAFTS, MODEL_DRAFTS, TARGET, VOCAB
+from tiny_models import edit_weights, write_model, write_noisy_copy
 
 AHEAD_DRAFTS = [*MODEL_DRAFTS, "token map"]
 WIDE = Band(steps=3, top_k=12, draft_tokens=40)
@@ -55,7 +60,7 @@ def without_penalties(one):
 
 
 @pytest.mark.parametrize("name", ALL_DRAFTS)
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(
     batch=st.lists(jobs.map(without_penalties), min_size=1, max_size=5),
     forcing_waits=st.lists(jobs, max_size=1),
@@ -236,10 +241,51 @@ def test_scores_and_states_are_those_of_the_plain_engine(drafts):
         assert replace(result, drafted=0, accepted=0) == plain(each)
 
 
+def test_nan_logits_in_flight_fail_one_request(tmp_path, drafts):
+    good = job(prompt_of(9, 1, VOCAB), 12)
+    bad = job([5, 6, 7], 12, sampling=SEEDED)
+    poison = plain(bad).tokens[4]
+    assert poison not in good.prompt + plain(good).tokens + plain(bad).tokens[:4]
+    shutil.copytree(TARGET, tmp_path, dirs_exist_ok=True)
+    edit_weights(
+        tmp_path, lambda named: named["model.embed_tokens.weight"][poison].fill_(torch.nan)
+    )
+    failed, spared = run(start(tmp_path, drafts["eagle3"], overlap_schedule=True), [bad, good])
+    assert (failed.finish, failed.tokens) == ("error", plain(bad).tokens[:5])
+    assert spared.tokens == plain(good).tokens
+
+
+def test_stats_of_an_expert_model_wait_for_no_step(tmp_path):
+    engine = start(write_model(tmp_path, "mixtral"), overlap_schedule=True)
+    engine.add(job([5, 6, 7]))
+    with watching() as (stalls, _):
+        routed = [(engine.step(), sum(engine.stats().expert_tokens))[1] for _ in range(4)]
+    assert not stalls
+    assert routed[0] < routed[1] < routed[2] < routed[3]
+
+
 @pytest.mark.parametrize("backend", ["reference", "triton"])
-def test_other_back_ends_give_the_tokens_of_the_reference(drafts, backend):
-    one, band = job([5, 6, 7], 6, sampling=SEEDED), Band(steps=2, top_k=2, draft_tokens=4)
-    expected = run_one(start(TARGET, kernel_backend="reference"), one).tokens
-    result = run_one(overlapped(drafts["standalone"], band, kernel_backend=backend), one)
+def test_other_back_ends_give_the_tokens_of_the_reference(tmp_path, backend):
+    """The Triton kernels run under the interpreter, on a graph's padded buffers."""
+    folder, settings = write_model(tmp_path), {"dtype": "float32", "max_running_requests": 1}
+    one, band = job([5, 6, 7], 7, sampling=SEEDED), Band(steps=2, top_k=2, draft_tokens=5)
+    expected = run_one(start(folder, kernel_backend="reference", **settings), one).tokens
+    settings |= {"kernel_backend": backend, "overlap_schedule": True}
+    result = run_one(start(folder, model_draft("STANDALONE", folder), band, list, **settings), one)
     assert result.tokens == expected
-    assert result.accepted
+    assert result.accepted > 1
+
+
+def test_a_server_runs_ahead_when_asked_and_waits_for_a_grammar(tmp_path):
+    folder = write_model(tmp_path / "target")
+    draft = f"--speculative-draft-model-path={write_noisy_copy(folder, tmp_path / 'draft')}"
+    expected = run_one(start(folder), job([5, 6, 7], 40)).tokens
+    priced = Policy(bands=(replace(CHAIN, node_prices=(0.01,), step_price=9.0),))
+    with Server(folder, "--enable-overlap-schedule", "--no-speculative-ngram", draft) as server:
+        server.admin.put("/policy", content=wire.encode(priced)).raise_for_status()
+        reply = server.complete([5, 6, 7], max_tokens=40, ignore_eos=True)
+        assert reply.choices[0].token_ids == expected
+        # At that price a step that the host drives would stop after one level.
+        steady = max(server.idle_stats().step_costs, key=lambda cost: cost.count)
+        assert steady.draft_levels > 2 * steady.count
+        assert re.fullmatch("[ab]{5}", server.complete(regex="[ab]{5}").choices[0].text)

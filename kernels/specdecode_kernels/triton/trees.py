@@ -15,9 +15,10 @@ from torch import Tensor
 from specdecode_kernels.interface import Layout
 from specdecode_kernels.trees import interface
 from specdecode_kernels.trees.interface import Accepted, Nodes
+from specdecode_kernels.triton.common import EXACT, blocks, padded
 
 NODES = tl.constexpr(interface.MAX_NODES)
-CANDIDATES = tl.constexpr(triton.next_power_of_2(interface.MAX_NODES + interface.MAX_GUESSES**2))
+CANDIDATES = tl.constexpr(padded(interface.MAX_NODES + interface.MAX_GUESSES**2))
 ROOT = tl.constexpr(interface.ROOT)
 NOTHING = tl.constexpr(interface.NOTHING)
 TINY = tl.constexpr(interface.TINY)
@@ -265,7 +266,7 @@ class TritonTrees:
             *_fields(grown),
             next_frontier, len(columns),
             *_fields(expanded), expanded.tokens.shape[1], columns.start,
-            enable_fp_fusion=False,
+            **EXACT,
         )  # fmt: skip
         return grown, next_frontier
 
@@ -276,7 +277,7 @@ class TritonTrees:
             *_fields(best), size, best.levels,
             trust, prices, reach,
             *_fields(pruned), len(prices),
-            enable_fp_fusion=False,
+            **EXACT,
         )  # fmt: skip
         return pruned
 
@@ -296,7 +297,7 @@ class TritonTrees:
             layout.page_table, layout.page_table.shape[1], layout.page_size, links,
             last.counts, last.tokens, last.tokens.shape[1],
             nodes.tokens, nodes.parents, nodes.tokens.shape[1], nodes.levels, lag,
-            enable_fp_fusion=False,
+            **EXACT,
         )  # fmt: skip
         return sources
 
@@ -308,15 +309,15 @@ class TritonTrees:
         _accept[(len(places),)](
             nodes.tokens, nodes.parents, nodes.tokens.shape[1], nodes.levels,
             places, drawn, slots, scratch, counts, *columns,
-            enable_fp_fusion=False,
+            **EXACT,
         )  # fmt: skip
         return Accepted(counts, *columns)
 
     def compact(self, cache: Tensor, accepted: Accepted) -> None:
         (requests, width), (*heads, slots, dim) = accepted.sources.shape, cache.shape
-        grid = requests, heads[0] * heads[1] * heads[2], triton.cdiv(dim, CHANNELS.value)
+        grid = requests, heads[0] * heads[1] * heads[2], blocks(dim, CHANNELS.value)
         # With one warp, the thread that reads a channel is the one that later overwrites it.
         _compact[grid](
             cache, slots, dim, accepted.sources, accepted.destinations, width,
-            num_warps=1, enable_fp_fusion=False,
+            num_warps=1, **EXACT,
         )  # fmt: skip

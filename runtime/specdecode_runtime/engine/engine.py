@@ -13,7 +13,7 @@ from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.messages import EngineInfo, Job, Output
 from specdecode_runtime.engine.outputs import describe
 from specdecode_runtime.engine.passes import Passes, chain_of, kept_rows
-from specdecode_runtime.engine.pipeline import Flight, Pipeline
+from specdecode_runtime.engine.pipeline import Flight, Pipeline, select_tree_kernels
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.engine.scheduler import Scheduler
 from specdecode_runtime.engine.span import Span, compaction
@@ -26,7 +26,7 @@ from specdecode_runtime.graphs.selection import select_recording
 from specdecode_runtime.overlap.runner import Runner
 from specdecode_runtime.overlap.timeline import Timeline
 from specdecode_runtime.parallel.groups import Ranks
-from specdecode_runtime.parallel.mail import require_alike
+from specdecode_runtime.parallel.mail import failing_together, require_alike
 from specdecode_runtime.parallel.rendezvous import pick_device
 from specdecode_runtime.sampling.grammar import Grammar, Grammars
 from specdecode_runtime.sampling.rules import Rules
@@ -59,7 +59,9 @@ class Engine:
             _log.warning("%s", fallback)
         self._fallbacks = *target.fallbacks, *passed_over
         timeline = Timeline(config.timeline_folder, ranks.everyone.rank)
-        self._runner = Runner(target, timeline, self._recording if for_target else None)
+        with failing_together(ranks.everyone):
+            self._runner = Runner(target, timeline, self._recording if for_target else None)
+            trees = select_tree_kernels(target) if overlaps else None
         self.info = EngineInfo(
             device="cuda" if target.model.kernels.device.type == "cuda" else "cpu",
             kernel_backend=target.model.kernels.name,
@@ -80,9 +82,7 @@ class Engine:
         self._passes = Passes(
             target.model, self._runner, self.scheduler, self.speculator, self._tally
         )
-        self._pipeline = (
-            Pipeline(target, self._passes, self.speculator, self._rules) if overlaps else None
-        )
+        self._pipeline = Pipeline(target, trees, self._passes, self._rules) if trees else None
         self._flight: Flight | None = None
         self._calibration: tuple[tuple[int, float], ...] = ()
         self._instance = uuid.uuid4().hex
@@ -152,6 +152,8 @@ class Engine:
     def stats(self) -> Stats:
         """Shares its counters with the engine, so it is good until the next step."""
         pool, tally = self.target.pool, self._tally
+        if not self._flight:  # Or this would wait for it. Each brings a copy when it lands.
+            self._runner.last_expert_tokens = self._runner.expert_tokens.tolist()
         return Stats(
             instance=self._instance,
             device=self.info.device,
@@ -173,7 +175,7 @@ class Engine:
             calibration=self._calibration,
             dispatcher=self.target.dispatcher.name if self.target.dispatcher else None,
             rank_tokens=(tally.computed_tokens,),
-            expert_tokens=tuple(self._runner.expert_tokens.tolist()),
+            expert_tokens=tuple(self._runner.last_expert_tokens),
         )
 
     def _check(self, job: Job) -> None:

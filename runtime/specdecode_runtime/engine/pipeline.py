@@ -14,7 +14,8 @@ from torch import Tensor
 from specdecode_control.failures import LoadError, Reason
 from specdecode_control.stats import StepCost
 from specdecode_kernels.backends import BackendUnavailableError
-from specdecode_kernels.trees.interface import Nodes
+from specdecode_kernels.interface import Layout
+from specdecode_kernels.trees.interface import Nodes, TreeKernels
 from specdecode_kernels.trees.selection import select_trees
 from specdecode_runtime.engine.batch import Batch
 from specdecode_runtime.engine.futures import Futures
@@ -27,7 +28,7 @@ from specdecode_runtime.engine.verifier import Candidate, Verdict, draw, walk
 from specdecode_runtime.sampling.draws import build_draws
 from specdecode_runtime.sampling.rules import Rules
 from specdecode_runtime.speculative.drafter import KeptNodes
-from specdecode_runtime.speculative.speculator import Proposal, Speculator
+from specdecode_runtime.speculative.speculator import Proposal
 from specdecode_runtime.speculative.tree import NO_TREE, Tree
 
 
@@ -42,7 +43,7 @@ class Flight:
     logits: Tensor
     futures: Futures
     results: Download
-    """The token drawn at each row, then the trees that were drafted and verified."""
+    """The experts' counters, each row's token, then the trees that were drafted and verified."""
     drafting: tuple[Mark, Mark]
     verified: Mark
     cost: StepCost
@@ -55,19 +56,22 @@ class Flight:
             request.ahead = max(min(1 + depth, request.limit - len(request.tokens)), 1)
 
 
+def select_tree_kernels(target: Target) -> TreeKernels:
+    try:
+        return select_trees(target.model.kernels, target.cache.tensor.dtype)
+    except BackendUnavailableError as error:
+        raise LoadError(Reason.DEVICE_UNAVAILABLE, str(error)) from error
+
+
 class Pipeline:
     def __init__(
-        self, target: Target, passes: Passes, speculator: Speculator, rules: Mapping[Request, Rules]
+        self, target: Target, trees: TreeKernels, passes: Passes, rules: Mapping[Request, Rules]
     ) -> None:
         self._target = target
         self._passes = passes
-        self._speculator = speculator
+        self._speculator = passes.speculator
         self._rules = rules
         self._device = target.model.kernels.device
-        try:
-            trees = select_trees(target.model.kernels, target.cache.tensor.dtype)
-        except BackendUnavailableError as error:
-            raise LoadError(Reason.DEVICE_UNAVAILABLE, str(error)) from error
         self._no_futures = Futures.none(trees, self._device)
 
     def launch(self, plan: Sequence[Work], before: Flight | None) -> Flight:
@@ -80,17 +84,16 @@ class Pipeline:
         nodes = proposal.verified or futures.no_nodes
         trees = proposal.rows if proposal.verified else {}
         spans, candidates = self._lay_out(plan, trees, nodes, futures)
-        batches: list[Batch] = []
+        layouts: list[Layout] = []
 
         def resolve(part: Sequence[Span], batch: Batch) -> Batch:
-            batches.append(futures.resolve(part, batch, nodes))
+            layouts.append(futures.resolve(part, batch, nodes).layout)
             return batch
 
         scored = self._passes.run(plan, spans, resolve)
         logits = target.model.logits(scored.hidden)
-        drawn, kept_nodes = scored.output_rows, None
+        drawn, kept_nodes, results = scored.output_rows, None, self._no_futures
         if candidates:
-            layouts = [batch.layout for batch in batches]
             positions = torch.cat([each.positions for each in layouts])[scored.output_rows]
             slots = torch.cat([each.slots for each in layouts])[scored.output_rows]
             drawn = self._draw(candidates, logits, positions)
@@ -101,10 +104,8 @@ class Pipeline:
             if trees and proposal.band.top_k > 1:  # A chain is in place already.
                 futures.kernels.compact(target.cache.tensor, accepted)
             rows = {each.work.request: row for row, each in enumerate(candidates)}
-            futures = replace(futures, accepted=accepted, rows=rows)
+            results = replace(futures, accepted=accepted, rows=rows)
             kept_nodes = KeptNodes(scored.output_rows, accepted)
-        else:
-            futures = self._no_futures
         verified = Mark(device)
 
         paths: dict[Work, list[int]] = {each.work: [] for each in candidates}
@@ -118,8 +119,8 @@ class Pipeline:
             proposal,
             scored.hidden,
             logits,
-            futures,
-            Download([drawn, *fields], device),
+            results,
+            Download([self._passes.runner.expert_tokens, drawn, *fields], device),
             (started, drafted),
             verified,
             replace(scored.cost, communication_seconds=target.ranks.waited_seconds - waited),
@@ -127,7 +128,7 @@ class Pipeline:
 
     def land(self, flight: Flight) -> tuple[list[Candidate], list[Verdict], StepCost]:
         """Waits for the flight alone. Leaves out the requests that have ended since its launch."""
-        drawn, *fields = flight.results.result()
+        self._passes.runner.last_expert_tokens, drawn, *fields = flight.results.result()
         proposal = flight.proposal
         levels = proposal.drafted.levels if proposal.drafted else 0
 

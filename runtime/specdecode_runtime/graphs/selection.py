@@ -19,7 +19,7 @@ def select_recording(
     if config.timeline_folder:
         problem = "a timeline needs each stage to be launched by the host"
     elif dispatcher and dispatcher.name != "torch":
-        problem = f"the sizes of {dispatcher.name}'s results depend on the routing"
+        problem = f"{dispatcher.name} has the host count the rows that arrive, unlike torch"
     else:
         return recording, True, []
     return recording, False, [f"the target runs without CUDA graphs, since {problem}"]

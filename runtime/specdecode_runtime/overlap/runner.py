@@ -61,6 +61,8 @@ class Runner:
         self.expert_tokens = target.cache.tensor.new_zeros(
             experts.count if experts else 0, dtype=torch.int64
         )
+        self.last_expert_tokens = [0] * len(self.expert_tokens)
+        """The host's copy."""
         self._splittable_steps = 0
         self._graphs = None
         if recording:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from specdecode_kernels.interface import Heads, Linear
@@ -54,6 +55,9 @@ class _FeatureDrafter(ModelDrafter):
             DraftPass(partial(_forward, model, self._features, step), width, target, recording)
             for step in range(steps)
         ]
+        if target.ranks.device.type == "cuda":  # Compiles its kernels here, and not in a step.
+            tap = torch.zeros(1, target.model.config.hidden_size, device=target.ranks.device)
+            model.network.fuse([tap] * len(model.taps))
 
     def replays(self, plan: Sequence[Work]) -> list[Work]:
         return self._features.gaps(

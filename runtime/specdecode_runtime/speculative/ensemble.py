@@ -117,8 +117,9 @@ class Ensemble(AheadDrafter):
 
     def review(self, trees: Mapping[Work, Tree], band: Band) -> list[Tree]:
         calibrated = [self._unite(work, NO_TREE, guesses) for work, guesses in trees.items()]
-        if calibrated:
-            mean = sum(sum(tree.probabilities) for tree in calibrated) / len(calibrated)
+        # A draft that is still catching up has no tree, which says nothing of its worth.
+        if promises := [sum(tree.probabilities) for tree in calibrated if len(tree)]:
+            mean = sum(promises) / len(promises)
             earlier = self._model_promises.get(band.min_batch_size, Estimate())
             self._model_promises[band.min_batch_size] = earlier.joined(mean, 1, _WORKING_MEMORY)
         return calibrated
