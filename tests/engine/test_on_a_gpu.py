@@ -15,7 +15,7 @@ from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
 from specdecode_runtime.engine.messages import Sampling
 from specdecode_runtime.parallel.groups import Ranks
-from tiny_drafts import TARGET, add_next_token_layer
+from tiny_drafts import TARGET, add_next_token_layer, write_heads_for
 from tiny_models import write_model, write_noisy_copy
 
 GIB = 1 << 30
@@ -43,18 +43,22 @@ def test_a_server_with_the_triton_kernels_speculates_and_gives_the_references_to
     assert (stats.kernel_backend, stats.fallbacks) == ("triton", ())
 
 
-def on_pretend_gpu(folder, drafts, **config):
-    config = EngineConfig(folder=folder, kernel_backend="reference", max_total_tokens=256, **config)
+def on_pretend_gpu(folder, drafts):
+    """A penalty makes the engine take its steps in turn, and the other job lets it run ahead."""
+    config = EngineConfig(
+        folder=folder, kernel_backend="reference", max_total_tokens=256, overlap_schedule=True
+    )
     biased = replace(SAMPLED, repetition_penalty=1.2, presence_penalty=0.1, logit_bias={5: 1.0})
-    extras = {"logprobs": 2, "prompt_logprobs": True, "hidden_states": True, "sampling": biased}
+    extras = {"logprobs": 2, "prompt_logprobs": True, "hidden_states": True}
     with PretendGpu():
         engine = Engine(config, Ranks(GPU))
         assert engine.target.cache.tensor.device == GPU
         for draft in drafts:
-            use(engine, draft, replace(TREE, steps=2, draft_tokens=4))
-            outputs = run(engine, [job([5, 6], 4, **extras), job([7], 4)])
-            assert [len(output.tokens) for output in outputs] == [4, 4]
-            assert outputs[1].drafted
+            use(engine, draft, replace(TREE, steps=2, draft_tokens=3))
+            for sampling in (biased, SAMPLED):
+                [output] = run(engine, [job([5, 6], 4, sampling=sampling, **extras)])
+                assert len(output.tokens) == 4
+                assert output.drafted
 
 
 def test_the_pretend_gpu_refuses_what_a_real_one_would():
@@ -66,10 +70,12 @@ def test_the_pretend_gpu_refuses_what_a_real_one_would():
                 mistake()
 
 
-@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
-def test_no_drafter_makes_a_tensor_on_the_wrong_device(drafts, overlap):
-    names = "eagle", "merged eagle3", "multi-layer", "token map"
-    on_pretend_gpu(TARGET, [drafts[name] for name in names], overlap_schedule=overlap)
+def test_no_drafter_makes_a_tensor_on_the_wrong_device(tmp_path):
+    folder = write_model(tmp_path / "target", num_hidden_layers=1)
+    (tmp_path / "even.json").write_text(str(list(range(0, 256, 2))))
+    small = model_draft("STANDALONE", folder, token_map=str(tmp_path / "even.json"))
+    merged = model_draft("STANDALONE", folder, merged=True)
+    on_pretend_gpu(folder, [small, merged, *write_heads_for(folder, tmp_path)])
 
 
 def test_experts_and_latent_attention_make_no_tensor_on_the_wrong_device(tmp_path):

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 GPU = torch.device("cpu", 1)
 
@@ -12,11 +11,17 @@ def _on_gpu(tensor):
     return getattr(tensor, "on_pretend_gpu", False)
 
 
+def _leaves(value):
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [value]
+
+
 class PretendGpu(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
         if function == Tensor.device.__get__ and _on_gpu(arguments[0]):
             return GPU
-        leaves = tree_leaves((arguments, options))
+        leaves = _leaves([*arguments, *(options or {}).values()])
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         devices = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
         name = getattr(function, "__name__", "")
@@ -31,7 +36,7 @@ class PretendGpu(TorchFunctionMode):
         result = function(*arguments, **(options or {}))
         if tensors and result is tensors[0] and _on_gpu(result) != to_gpu:
             result = result.clone()
-        for leaf in tree_leaves(result) if to_gpu else ():
+        for leaf in _leaves(result) if to_gpu else ():
             if isinstance(leaf, Tensor):
                 leaf.on_pretend_gpu = True
         return result

@@ -174,14 +174,16 @@ def attend(
             shared = (numbers >= lowest) & (numbers < tree_start)
             shared_slots = tl.load(pages + numbers // PAGE, shared, 0) * PAGE + numbers % PAGE
             own_paths = tl.load(ancestors + tokens, live, 0)
-            waiting = tl.where(live, tokens, -1)
-            leaf = tl.max(waiting)  # Parents come before their children.
-            while leaf >= 0:
+            # The deepest token that is still waiting is a leaf. One number holds depth and token.
+            waiting = tl.where(last >= 0, last * ROWS + tokens - first_row // GROUP, -1)
+            deepest = tl.max(waiting)
+            while deepest >= 0:
+                leaf = first_row // GROUP + deepest % ROWS
                 served = (waiting >= 0) & ((own_paths & ~tl.load(ancestors + leaf)) == 0)
                 path = paths + leaf * MOST_NODES - tree_start
                 in_tree = (numbers >= tree_start) & (numbers < tree_start + MOST_NODES)
                 path_slots = tl.load(path + numbers, in_tree, 0)
-                wanted = (numbers >= lowest) & (numbers <= tl.load(lasts + leaf))
+                wanted = (numbers >= lowest) & (numbers <= deepest // ROWS)
                 end = tl.where(served, last, -1)[:, None]
                 visible = (numbers[None, :] >= earliest[:, None]) & (numbers[None, :] <= end)
                 peak, mass, mixed = _see_block(
@@ -189,7 +191,7 @@ def attend(
                     tl.where(in_tree, path_slots, shared_slots), wanted, visible, scale, DIM, VALUE,
                 )  # fmt: skip
                 waiting = tl.where(served, -1, waiting)
-                leaf = tl.max(waiting)
+                deepest = tl.max(waiting)
         all_peak, all_mass, all_mixed = _combine(all_peak, all_mass, all_mixed, peak, mass, mixed)
 
     if tl.num_programs(2) == 1:

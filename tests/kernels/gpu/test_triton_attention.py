@@ -118,14 +118,15 @@ def test_padding_changes_no_bit_and_stores_nothing(ours, pages):
     assert torch.equal(*caches)
 
 
-def test_a_masked_node_changes_no_other_row(ours):
-    case, spans = Case(2, 1, 16, torch.float32, 8), [Span([0] * 8, 70, PAGES, TREE)]
-    kept = torch.zeros(8, dtype=torch.int64).index_fill(0, torch.tensor(PATH), 1)
+@pytest.mark.parametrize("rows", [[0], [0, 1, 3, 6], [0, 1, 3, 6, 7, 8]], ids=str)
+def test_masked_nodes_change_no_other_row(ours, rows):
+    case, spans = Case(1, 1, 16, torch.float32, 9), [Span([0] * 9, 70, PAGES, TREE)]
+    kept = torch.zeros(9, dtype=torch.int64).index_fill(0, torch.tensor(rows), 1)
 
     def masked(layout):
         return replace(layout, positions=layout.positions * kept, ancestors=layout.ancestors * kept)
 
-    assert torch.equal(case.run(ours, spans, change=masked)[PATH], case.run(ours, spans)[PATH])
+    assert torch.equal(case.run(ours, spans, change=masked)[rows], case.run(ours, spans)[rows])
 
 
 @pytest.mark.parametrize("latent", [0, 8])
