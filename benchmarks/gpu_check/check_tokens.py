@@ -13,7 +13,7 @@ from specdecode_control.drafts import Drafts
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
 from specdecode_runtime.engine.messages import Job, Output, Sampling
-from tiny_models import write_model, write_noisy_copy
+from tiny_models import edit_config, write_model, write_noisy_copy
 
 _WIDE = {"hidden_size": 256, "intermediate_size": 1536, "max_position_embeddings": 2048}
 _LATENT = {
@@ -54,7 +54,8 @@ def check(device: torch.device, folder: Path) -> list[str]:
 
 def _findings(case: _Case, device: torch.device, folder: Path) -> Iterator[tuple[str, bool]]:
     real = device.type == "cuda"
-    target = write_model(folder / "target", case.family, dtype="bfloat16", **case.shape)
+    target = write_model(folder / "target", case.family, **case.shape)
+    edit_config(target, dtype="bfloat16")
     draft = model_draft("STANDALONE", write_noisy_copy(target, folder / "draft", 0.003))
     band = TREE if real else replace(TREE, steps=1, top_k=2, draft_tokens=3)
     context = max(case.lengths) + case.tokens

@@ -107,7 +107,9 @@ def test_a_cache_that_does_not_fit_names_the_flag(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("specdecode_runtime.engine.target.KvStorage", too_large)
-    with pytest.raises(LoadError, match=r"1024 tokens .* does not fit.*--max-total-tokens"):
+    with pytest.raises(
+        LoadError, match=r"OutOfMemory: .*1024 tokens .* does not fit.*--max-total-tokens"
+    ):
         start(TARGET)
 
 

@@ -167,5 +167,5 @@ def _fitting(what: str, remedy: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise LoadError(
-            Reason.INVALID_SETTINGS, f"{what} does not fit in the GPU's memory; {remedy}"
+            Reason.OUT_OF_MEMORY, f"{what} does not fit in the GPU's memory; {remedy}"
         ) from error

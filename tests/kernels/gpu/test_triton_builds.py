@@ -9,6 +9,14 @@ from gpu_builds import META, compiling_for, for_each_gpu
 from specdecode_kernels.block_scaled import BlockScaled
 from specdecode_kernels.interface import AttentionLayer, Draws, Heads, Layout, Norm, Routing
 from specdecode_kernels.triton.kernels import TritonKernels
+from specdecode_runtime.cache.storage import KvStorage
+from specdecode_runtime.checkpoint.config import read_config
+from specdecode_runtime.checkpoint.weights import Weights
+from specdecode_runtime.engine.batch import build_batch
+from specdecode_runtime.engine.span import Span
+from specdecode_runtime.models.decoder import Decoder
+from specdecode_runtime.models.parts import Parts
+from tiny_models import write_model
 
 pytestmark = pytest.mark.compiles
 
@@ -151,3 +159,20 @@ def test_sampling_is_compiled_once_for_every_vocabulary_and_count(arch):
         return step
 
     assert len(build(arch, prepare)) == 3
+
+
+def test_a_whole_model_reads_nothing_on_the_host_and_compiles_in_its_first_pass(tmp_path):
+    folder = write_model(tmp_path, "deepseek_v3", num_hidden_layers=2)
+
+    def prepare(kernels):
+        with Weights(folder) as weights:
+            model = Decoder(Parts(weights, read_config(folder), kernels, BF16), 512)
+        cache = KvStorage(2, model.heads, 4096, BF16)
+
+        def step(tokens):
+            batch = build_batch([Span([1] * tokens, 0, range(tokens // 16 + 1))], 16, META)
+            model.logits(model.forward(batch, cache).last)
+
+        return step
+
+    assert {"attend", "_multiply_group"} <= {kernel.name for kernel in build(90, prepare)}
