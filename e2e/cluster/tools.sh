@@ -1,12 +1,13 @@
 #!/bin/bash
-# Installs Kubernetes and Helm from conda-forge, and Debian's Prometheus, into e2e/tools. Needs no
-# root.
+# Installs Kubernetes, Helm and Prometheus from conda-forge, and Debian's promtool, into e2e/tools.
+# Needs no root.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
-install_kubernetes() {
+install_from_conda() {
   local conda packages=(kubernetes-helm=4.2.0)
-  [[ $(uname) != Linux ]] || packages+=(kubernetes-{server,node,client}"=1.34.3" coredns=1.8.4)
+  [[ $(uname) != Linux ]] || packages+=(kubernetes-{server,node,client}"=1.34.3" coredns=1.8.4
+    prometheus=2.34.0)
   [[ $(cat "$TOOLS/installed" 2>/dev/null) != "${packages[*]}" ]] || return 0
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
     unsupported "takes Kubernetes and Helm from conda-forge: put micromamba, mamba or conda on PATH"
@@ -16,26 +17,27 @@ install_kubernetes() {
   echo "${packages[*]}" >"$TOOLS/installed"
 }
 
-# conda-forge's lacks promtool. Debian's is only unpacked, since installing it starts a service.
-install_prometheus() {
-  local program work=$TOOLS/debian
+# conda-forge's Prometheus lacks promtool, and Debian's cannot discover pods. The package is only
+# unpacked, since installing it starts a service.
+install_promtool() {
+  local package work=$TOOLS/debian
   local apt=(-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o Debug::NoLocking=1)
   [[ ! -x $TOOLS/bin/promtool ]] || return 0
-  if command -v prometheus >/dev/null && command -v promtool >/dev/null; then
-    for program in prometheus promtool; do ln -s "$(command -v $program)" "$TOOLS/bin"; done
+  if command -v promtool >/dev/null; then
+    ln -sf "$(command -v promtool)" "$TOOLS/bin"
     return
   fi
-  command -v apt-get >/dev/null || die "The tests need prometheus and promtool on PATH."
-  say "Unpacking Prometheus"
+  command -v apt-get >/dev/null || die "The tests need promtool on PATH."
+  say "Unpacking promtool"
   mkdir -p "$work/lists/partial"
   cd "$work"
   apt-get "${apt[@]}" update -qq 2>update.log || cat update.log >&2
   # Newer releases have promtool in a package of its own.
-  logged prometheus apt-get "${apt[@]}" download '?or(?exact-name(prometheus),?exact-name(promtool))'
-  for program in ./*.deb; do dpkg-deb --extract "$program" .; done
-  mv usr/bin/{prometheus,promtool} "$TOOLS/bin"
+  logged promtool apt-get "${apt[@]}" download '?or(?exact-name(prometheus),?exact-name(promtool))'
+  for package in ./*.deb; do dpkg-deb --extract "$package" .; done
+  mv usr/bin/promtool "$TOOLS/bin"
   rm -rf "$work"
 }
 
-install_kubernetes
-install_prometheus
+install_from_conda
+install_promtool

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import signal
 import ssl
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -59,6 +61,8 @@ def _run(
     metrics_api_port: Annotated[int, typer.Option(min=1, max=65535, help="Its port.")] = 8443,
 ) -> None:
     """Reconcile the resources until stopped."""
+    # A container's first process ignores SIGTERM until it has a handler, and kopf's comes late.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     from specdecode_operator import _process
     from specdecode_operator._settings import PodDefaults, Settings, SigningKey
 

@@ -1,0 +1,146 @@
+"""The real HPA and a real Prometheus, reading pods that are under load."""
+
+import itertools
+import json
+import re
+
+import httpx
+import pytest
+import yaml
+
+import prometheus
+from chart import CHART, operator_pods
+from cluster import REPO, CommandError, Deployed, eventually, get, kubectl, manifest
+from tiny_pods import ONE_CORE, tiny_model
+from traffic import Transcript
+
+NAME = "scaled"
+METRICS_API = "/apis/custom.metrics.k8s.io/v1beta2"
+STREAMS = 9
+"""At the example's four requests a pod, these need three, with room for one counted twice."""
+
+
+def example(file):
+    text = (REPO / "examples/autoscaling" / file).read_text()
+    return yaml.safe_load(text.replace("smollm", NAME))
+
+
+def apply(model):
+    # With this surge an update doubles the pods, which is the most that could mislead the HPA.
+    spec = {"model": model, "resources": ONE_CORE, "maxSurge": "100%"}
+    kubectl("apply", "-f-", stdin=manifest(NAME, **spec, tuning={"intervalSeconds": 2}))
+
+
+@pytest.fixture(scope="module")
+def served():
+    deployed = Deployed(NAME)
+    with tiny_model("tiny-scaled") as model:
+        apply(model)
+        try:
+            deployed.wait_until_ready()
+            eventually(has_metrics_api)
+            yield deployed
+        finally:
+            kubectl("delete", "hpa,sdd", NAME, "--ignore-not-found")
+
+
+def has_metrics_api():
+    """After the operator restarts, the API server needs a while to find it again."""
+    try:
+        return kubectl("get", "--raw", METRICS_API)
+    except CommandError:
+        return None
+
+
+def load(deployed, streams=STREAMS):
+    """No two requests are the same, since the next model gives other tokens."""
+    request = {"prompt": "Once upon a time " * 3, "max_tokens": 400, "temperature": 0}
+    requests = (request | {"seed": seed} for seed in itertools.count())
+    return Transcript(deployed).streaming(requests, streams)
+
+
+def test_the_metrics_api_gives_each_gauge_to_those_with_the_right(served):
+    (pod,) = served.pods()
+    resources = json.loads(has_metrics_api())["resources"]
+    assert len(resources) == 3
+    for resource in resources:
+        path = f"{METRICS_API}/namespaces/default/{resource['name'].replace('/', '/*/')}"
+        path += f"?labelSelector={served.status['selector']}"
+        (item,) = json.loads(kubectl("get", "--raw", path))["items"]
+        assert (item["describedObject"]["name"], item["value"]) == (pod["metadata"]["name"], "0m")
+    with pytest.raises(CommandError, match="Forbidden"):
+        kubectl("get", "--raw", path, "--as=guest")
+
+
+def test_the_metrics_api_is_closed_to_a_client_that_is_not_the_front_proxy(served):
+    url = f"https://{operator_pods()[0]['status']['podIP']}:8443{METRICS_API}"
+    with pytest.raises((httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)):
+        httpx.get(url, headers={"X-Remote-User": "admin"}, verify=False, timeout=60)
+
+
+def dashboard_queries():
+    dashboard = json.loads((CHART / "files/dashboard.json").read_text())
+    queries = [each["expr"] for panel in dashboard["panels"] for each in panel.get("targets", [])]
+    for variable in dashboard["templating"]["list"]:
+        if variable["type"] == "query":
+            series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+            queries.append(f"count by ({label}) ({series})")
+    variables = {"namespace": "default", "deployment": NAME, "__rate_interval": "1m"}
+    return [re.sub(r"\$(\w+)", lambda name: variables[name[1]], each) for each in queries]
+
+
+def alert_metrics():
+    return re.findall(r"specdecode_\w+", (CHART / "files/alerts.yaml").read_text())
+
+
+def autoscaler_queries():
+    (trigger,) = example("keda.yaml")["spec"]["triggers"]
+    (rule,) = example("prometheus-adapter-values.yaml")["rules"]["custom"]
+    parts = {
+        "Series": "specdecode_requests_in_flight",
+        "LabelMatchers": f'namespace="default",pod=~"{NAME}-.*"',
+        "GroupBy": "pod",
+    }
+    filled = re.sub(r"<<\.(\w+)>>", lambda name: parts[name[1]], rule["metricsQuery"])
+    return [trigger["metadata"]["query"], rule["seriesQuery"], filled]
+
+
+def test_every_query_of_the_dashboard_the_alerts_and_the_examples_finds_data(served, tmp_path):
+    empty = {*dashboard_queries(), *alert_metrics(), *autoscaler_queries()}
+
+    def all_have_data():
+        empty.difference_update(list(filter(prometheus.query, empty)))
+        return not empty
+
+    with prometheus.running(tmp_path), load(served):
+        try:
+            eventually(all_have_data)
+        except AssertionError:
+            pytest.fail(f"no data for {sorted(empty)}")
+
+
+@pytest.mark.timeout(600)
+def test_the_hpa_scales_up_and_back_around_a_model_update_and_no_request_fails(served):
+    def runs(replicas):
+        body = get("sdd", NAME)
+        return body["spec"]["replicas"] == body["status"]["readyReplicas"] == replicas
+
+    hpa = example("hpa.yaml")
+    # Pods that are ending do not count, so without this their requests could cost a replica.
+    hpa["spec"]["behavior"] = {"scaleDown": {"selectPolicy": "Disabled"}}
+    with tiny_model("tiny-scaled-next", seed=1) as next_model:
+        with load(served):
+            kubectl("apply", "-f-", stdin=hpa)
+            eventually(lambda: runs(3))
+            before = served.processes()
+            apply(next_model)
+            assert get("sdd", NAME)["spec"]["replicas"] == 3
+            eventually(lambda: len(served.pods()) > 3)
+            assert get("sdd", NAME, "--subresource=scale")["status"]["replicas"] == 3
+            served.wait_for("Ready", "Serving")
+            assert served.processes().isdisjoint(before)
+            assert runs(3), "the update's surge raised the count, which cannot have fallen since"
+
+        kubectl("patch", "hpa", NAME, "--type=merge", '--patch={"spec": {"behavior": null}}')
+        with load(served, streams=1):
+            eventually(lambda: runs(1) and len(get("pods", served.selector)["items"]) == 1)
