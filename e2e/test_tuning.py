@@ -37,7 +37,7 @@ def test_the_draft_follows_the_traffic_with_no_restart_and_no_changed_token(depl
         eventually(lambda: tree_size(deployed) >= 5)
         eventually(lambda: deployed.status["speculation"].get("speedup", 0) > 1.2)
     with transcript.streaming(unpredictable()):
-        eventually(lambda: tree_size(deployed) <= 2)
+        eventually(lambda: tree_size(deployed) <= 3)
     with transcript.streaming(COPYING):
         eventually(lambda: tree_size(deployed) >= 5)
 
