@@ -32,6 +32,7 @@ def test_a_server_with_the_triton_kernels_speculates_and_gives_the_references_to
     flags = ["--kernel-backend=triton", "--context-length=64", "--no-speculative-ngram"]
     flags += [f"--speculative-draft-model-path={draft}", "--speculative-num-steps=2"]
     flags += ["--speculative-eagle-topk=2", "--speculative-num-draft-tokens=4"]
+    flags += ["--speculative-draft-model-quantization=none"]
     with Server(folder, *flags) as server:
         for sampling, output in zip(samplings, expected, strict=True):
             fields = {name: getattr(sampling, name) for name in ("temperature", "top_p", "seed")}
