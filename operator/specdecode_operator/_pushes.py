@@ -22,6 +22,11 @@ def next_pushes(rollout: Rollout, choices: Choices, fleet: Fleet) -> dict[str, D
             pushes[name] = goal
         elif stats.policy != (policy := choices.policy_for(stats)):
             pushes[name] = policy
+    # A pod of an older template takes no new draft, but its update may be stuck for long.
+    for name in fleet.reports.keys() - reports.keys():
+        state = fleet.reports[name].drafts
+        if state.active.candidate and not state.loading:
+            pushes[name] = Drafts(stable=state.active.stable)
     return pushes
 
 

@@ -191,6 +191,12 @@ def test_a_pod_that_cannot_take_the_draft_is_neither_asked_nor_waited_for(fields
     assert (world.finish().reason, world.drafts) == ("Promoted", [["poor"], ["good"]])
 
 
+def test_a_canary_that_a_rolling_update_leaves_behind_drops_its_candidate():
+    world = upgrading("good", "slow").run(2)
+    world.pods["a"].pod = replace(world.pods["a"].pod, template_revision="old")
+    assert world.run(2).drafts == [["good"], ["good", "slow"]]
+
+
 def test_a_pod_that_does_not_answer_is_not_taken_to_run_the_new_draft():
     world = upgrading("poor", "good", rollout={"steps": []})
     world.pods["b"].answers = False
