@@ -80,9 +80,12 @@ class Kube:
         return await self._unless_missing("GET", kind.path(namespace, name))
 
     async def select(
-        self, kind: Kind, namespace: str, labels: str = "", *, fields: str = ""
+        self, kind: Kind, namespace: str, labels: str = "", *, fields: str = "", stale: bool = False
     ) -> list[Json]:
+        """`stale` takes the API server's cache, where it may else decode the whole namespace."""
         query = {"labelSelector": labels, "fieldSelector": fields}
+        if stale:
+            query["resourceVersion"] = "0"
         found = await self._call("GET", kind.path(namespace), query)
         return list(found["items"])
 
