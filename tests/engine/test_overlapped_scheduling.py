@@ -266,13 +266,16 @@ def test_stats_of_an_expert_model_wait_for_no_step(tmp_path):
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_other_back_ends_give_the_tokens_of_the_reference(tmp_path, backend):
-    """The Triton kernels run under the interpreter, on a graph's padded buffers."""
-    folder, settings = write_model(tmp_path), {"dtype": "float32", "max_running_requests": 1}
-    one, band = job([5, 6, 7], 7, sampling=SEEDED), Band(steps=2, top_k=2, draft_tokens=5)
-    expected = run_one(start(folder, kernel_backend="reference", **settings), one).tokens
+    """Under the interpreter, on a graph's padded buffers. The last tree is partly masked."""
+    folder = write_model(tmp_path, num_hidden_layers=1)
+    settings = {"dtype": "float32", "max_running_requests": 1, "context_length": 32}
+    one, band = job([5, 6, 7], 5, sampling=SEEDED, logprobs=0), Band(steps=2, top_k=2, draft_tokens=5)
+    expected = run_one(start(folder, kernel_backend="reference", **settings), one)
     settings |= {"kernel_backend": backend, "overlap_schedule": True}
     result = run_one(start(folder, model_draft("STANDALONE", folder), band, list, **settings), one)
-    assert result.tokens == expected
+    assert result.tokens == expected.tokens
+    chosen = [[each.chosen for each in output.logprobs] for output in (result, expected)]
+    assert chosen[0] == pytest.approx(chosen[1], abs=1e-3)
     assert result.accepted > 1
 
 
