@@ -269,7 +269,7 @@ def test_other_back_ends_give_the_tokens_of_the_reference(tmp_path, backend):
     """Under the interpreter, on a graph's padded buffers. The last tree is partly masked."""
     folder = write_model(tmp_path, num_hidden_layers=1)
     settings = {"dtype": "float32", "max_running_requests": 1, "context_length": 32}
-    one, band = job([5, 6, 7], 5, sampling=SEEDED, logprobs=0), Band(steps=2, top_k=2, draft_tokens=5)
+    one, band = job([5, 6, 7], 6, sampling=SEEDED, logprobs=0), Band(steps=2, top_k=2, draft_tokens=5)
     expected = run_one(start(folder, kernel_backend="reference", **settings), one)
     settings |= {"kernel_backend": backend, "overlap_schedule": True}
     result = run_one(start(folder, model_draft("STANDALONE", folder), band, list, **settings), one)
