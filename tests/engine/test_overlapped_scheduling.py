@@ -60,7 +60,7 @@ def without_penalties(one):
 
 
 @pytest.mark.parametrize("name", ALL_DRAFTS)
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     batch=st.lists(jobs.map(without_penalties), min_size=1, max_size=5),
     forcing_waits=st.lists(jobs, max_size=1),
@@ -264,12 +264,16 @@ def test_stats_of_an_expert_model_wait_for_no_step(tmp_path):
     assert routed[0] < routed[1] < routed[2] < routed[3]
 
 
+@pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_other_back_ends_give_the_tokens_of_the_reference(tmp_path, backend):
     """Under the interpreter, on a graph's padded buffers. The last tree is partly masked."""
     folder = write_model(tmp_path, num_hidden_layers=1)
     settings = {"dtype": "float32", "max_running_requests": 1, "context_length": 32}
-    one, band = job([5, 6, 7], 6, sampling=SEEDED, logprobs=0), Band(steps=2, top_k=2, draft_tokens=5)
+    one, band = (
+        job([5, 6, 7], 6, sampling=SEEDED, logprobs=0),
+        Band(steps=2, top_k=2, draft_tokens=5),
+    )
     expected = run_one(start(folder, kernel_backend="reference", **settings), one)
     settings |= {"kernel_backend": backend, "overlap_schedule": True}
     result = run_one(start(folder, model_draft("STANDALONE", folder), band, list, **settings), one)

@@ -17,7 +17,7 @@ def _planning_stream(device: torch.device) -> torch.cuda.Stream:
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """A plain copy would wait for the step that is running. This one travels beside it."""
     if device.type != "cuda":
-        return values.to(device)
+        return values.to(device, non_blocking=True)
     planning, computing = _planning_stream(device), torch.cuda.current_stream(device)
     with torch.cuda.stream(planning):
         copy = values.pin_memory().to(device, non_blocking=True)

@@ -109,8 +109,8 @@ class DraftPass:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The states of the batch's output rows."""
-        graphs, size = self._graphs, (1, len(batch.token_ids), len(batch.layout.kv_lengths))
-        if graphs and (bucket := graphs.bucket_for(*size)):
+        graphs, layout = self._graphs, batch.layout
+        if graphs and (bucket := graphs.bucket_for(1, len(layout.slots), len(layout.kv_lengths))):
             states = graphs.replay([batch], bucket)[0][0]
         else:
             states = self._forward(batch)

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -150,7 +149,7 @@ class ModelDrafter(Drafter):
             for span in spans
             for entry in (span.positions() if lag else span.predecessors())
         ]
-        return replace(batch, sources=integers(sources, device))
+        return Batch(batch.token_ids, batch.layout, batch.output_rows, integers(sources, device))
 
     def _grow(self, growths: Sequence[Growth], states: Tensor, band: Band) -> None:
         rows = [
