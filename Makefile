@@ -10,7 +10,7 @@ BENCHMARKS ?= speed assisted overhead perplexity tuning drafters swap scaling so
 NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
 
 .NOTPARALLEL:
-.PHONY: help install lint unit e2e test demo cluster-up cluster-down images crds bench host tools
+.PHONY: help install lint unit triton-compile e2e test demo cluster-up cluster-down images crds bench gpu-check host tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -21,12 +21,13 @@ install: .venv/installed ## Make .venv, with the commands in .venv/bin
 	@scripts/install.sh $(PYTHON)
 	@touch $@
 
-lint: install tools ## Check style, types, imports, the chart and the CRD
+lint: install tools ## Check style, types, imports, the chart, its alerts and the CRD
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	e2e/tools/bin/helm lint --strict charts/specdecode
+	e2e/tools/bin/promtool test rules tests/chart/alerts.yaml
 	@for copy in $(CRD_COPIES); do \
 	  $(BIN)/specdecode-operator crd | diff -u $$copy - || \
 	    { echo "$$copy is out of date. Run: make crds" >&2; exit 1; }; \
@@ -35,10 +36,13 @@ lint: install tools ## Check style, types, imports, the chart and the CRD
 unit: install ## Run the tests that need no cluster
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
+triton-compile: install ## Compile the Triton kernels for three GPU generations; needs no GPU
+	TRITON_INTERPRET=0 $(BIN)/pytest -m compiles --numprocesses=auto --maxprocesses=4 tests/kernels
+
 e2e: host tools install ## Run the tests on real pods
 	@$(CLUSTER)/test.sh
 
-test: lint unit e2e ## All of the three above
+test: lint unit triton-compile e2e ## All of the four above
 
 demo: cluster-up ## Stream an answer from a pod of the local cluster
 	@e2e/kx $(CLUSTER)/demo.sh
@@ -60,6 +64,9 @@ bench: install ## Measure the published figures; takes BENCHMARKS
 	for name in $(BENCHMARKS); do \
 	  $(BIN)/python benchmarks/$$name.py || exit; \
 	done
+
+gpu-check: ## Check the kernels, tokens and step times on a GPU; FLAGS=--cpu tries the script alone
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check $(FLAGS)
 
 host:
 	@$(CLUSTER)/host.sh

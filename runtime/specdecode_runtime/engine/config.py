@@ -16,7 +16,9 @@ class EngineConfig:
     quantization: Literal["none", "int8"] = "none"
     context_length: int | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernel_backend: Literal["auto", "cpu", "reference"] = "auto"
+    kernel_backend: Literal["auto", "cpu", "reference", "triton", "sgl"] = "auto"
+    deterministic: bool = True
+    """False takes vendor matmuls and all-reduce, whose results depend on the batch."""
     threads: int | None = None
     """By default, the cores that the cgroup allows, shared among the node's ranks."""
     max_running_requests: int = 64
@@ -26,6 +28,10 @@ class EngineConfig:
     chunked_prefill_size: int = 512
     """The most prompt tokens in one step."""
     prefix_cache: bool = True
+    overlap_schedule: bool | None = None
+    """Plans each step while the one before it runs. By default, on a GPU."""
+    cuda_graphs: bool = True
+    """On a GPU, replays the passes that fit a recorded size."""
     parallelism: Parallelism = field(default_factory=Parallelism)
     timeline_folder: Path | None = None
     """Gets a trace of each rank's computing and waiting."""
