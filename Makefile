@@ -56,8 +56,9 @@ cluster-down: ## Stop the local cluster
 images: ## Build the container images; takes REGISTRY, TAG and TARGETS
 	@scripts/images.sh
 
-crds: install ## Generate the CRD from the resource's types
+crds: install ## Generate the CRD and its reference page from the resource's types
 	$(BIN)/specdecode-operator crd | tee $(CRD_COPIES) >/dev/null
+	$(BIN)/python scripts/reference.py >docs/reference.md
 
 bench: install ## Measure the published figures; takes BENCHMARKS
 	$(BIN)/pip install --quiet --editable '.[bench]'
