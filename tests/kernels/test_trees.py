@@ -33,6 +33,7 @@ shapes = pytest.mark.parametrize(
     [(1, 1, []), (2, 5, []), (5, 1, [1] * 4), (9, 3, [3, 3, 2]), (63, 32, [32, 32])],
     ids=["one node", "one level", "chain", "tree", "widest"],
 )
+interpreted = pytest.mark.usefixtures("interpreted")
 both = pytest.mark.parametrize("kernels", [REFERENCE, TRITON], ids=["reference", "triton"])
 
 
@@ -63,6 +64,7 @@ def test_the_kernels_hold_any_tree_that_a_policy_allows():
     assert (MAX_NODES, MAX_GUESSES) == (MAX_TREE_NODES, MAX_TOP_K)
 
 
+@interpreted
 @shapes
 def test_growing(size, fan, widths):
     (*ours, our_frontiers), (*theirs, frontiers) = (
@@ -75,6 +77,7 @@ def test_growing(size, fan, widths):
     assert all(parent <= node for node, parent in enumerate(first.parents))
 
 
+@interpreted
 @both
 @shapes
 def test_pruning_keeps_what_the_host_would_verify(kernels, size, fan, widths):
@@ -120,6 +123,7 @@ def verified(kernels, nodes):
     return kernels.accept(nodes, *tensors, SCRATCH), paths
 
 
+@interpreted
 @both
 @shapes
 def test_accepting_and_compacting(kernels, size, fan, widths):
@@ -136,6 +140,7 @@ def test_accepting_and_compacting(kernels, size, fan, widths):
     assert torch.equal(cache, expected)
 
 
+@interpreted
 @both
 @shapes
 @pytest.mark.parametrize("lag", [0, 2])
@@ -179,6 +184,7 @@ def test_laying_out_gives_the_batch_that_the_host_would_build(kernels, size, fan
         assert len(set(layout.slots[start:stop].tolist())) == stop - start
 
 
+@interpreted
 def test_kernels_that_disagree_with_the_reference_are_refused(monkeypatch):
     backend = type("Backend", (), {"name": "triton", "device": CPU})
     assert isinstance(select_trees(backend, torch.float16), TritonTrees)
