@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from datetime import datetime
 
 from specdecode_control.drafts import Draft, Drafts
 from specdecode_control.failures import LoadError, Reason
 from specdecode_control.stats import DraftState
+from specdecode_operator._api.sources import claims_of
 from specdecode_operator._fleet import Fleet
 
 
@@ -32,6 +34,8 @@ def choose(
 
 
 def failure(chosen: Mapping[str, str], goal: Drafts, fleet: Fleet) -> str | None:
+    if evicted := chosen.keys() & fleet.evicted:
+        return f"the pod {min(evicted)} was evicted after it was given the draft"
     for pod in fleet.current:
         if pod.name not in chosen:
             continue
@@ -40,6 +44,24 @@ def failure(chosen: Mapping[str, str], goal: Drafts, fleet: Fleet) -> str | None
             return f"the pod {pod.name} died after it was given the draft; see its previous log"
         if pod.name in fleet.reports and (error := error_of(fleet.reports[pod.name].drafts, goal)):
             return error
+    return None
+
+
+def missing_claim(candidate: Draft, fleet: Fleet) -> str | None:
+    for claim in sorted(claims_of(candidate.source, candidate.token_map)):
+        if any(pod.lacks_claim(claim) for pod in fleet.current):
+            return f"the claim {claim} does not exist"
+    return None
+
+
+def stuck_load(
+    chosen: Mapping[str, str], candidate: Draft, fleet: Fleet, now: str, seconds: int
+) -> str | None:
+    for name, stats in fleet.current_reports.items():
+        if name in chosen and stats.drafts.loading and candidate not in stats.drafts.active.all:
+            waited = datetime.fromisoformat(now) - datetime.fromisoformat(chosen[name])
+            if waited.total_seconds() > seconds:
+                return f"the pod {name} had not loaded it after {seconds} s"
     return None
 
 

@@ -1,6 +1,6 @@
 """A resource's pods, with what each reported in this pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from specdecode_control.drafts import Drafts
@@ -15,6 +15,7 @@ class Fleet:
     template_revision: str
     reports: Mapping[str, Stats]
     """By pod name. A pod that does not serve or did not answer has none."""
+    evicted: Set[str] = frozenset()
 
     @property
     def current(self) -> list[Pod]:
@@ -28,7 +29,13 @@ class Fleet:
 
     @property
     def cannot_start(self) -> bool:
-        return not any(pod.serves for pod in self.pods) and any(pod.problem for pod in self.pods)
+        """For a reason that the stored draft could be."""
+        crashing = any(pod.crashes_while_starting for pod in self.current)
+        return crashing and not any(pod.serves for pod in self.pods)
+
+    @property
+    def all_answered(self) -> bool:
+        return all(pod.name in self.reports for pod in self.current if pod.serves)
 
     def runs(self, name: str, drafts: Drafts) -> bool:
         return name in self.reports and self.reports[name].drafts.active == drafts

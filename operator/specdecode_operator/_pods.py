@@ -40,6 +40,8 @@ class Pod:
     ready: bool = False
     unready_since: str | None = None
     ending: bool = False
+    evicted: bool = False
+    """By its node, for want of memory or disk. A drain or a scale-down does not count."""
     claims: frozenset[str] = frozenset()
     """Those mounted for `pvc://` sources. Empty until it is scheduled, which proves they exist."""
     last_exit_time: str | None = None
@@ -49,6 +51,15 @@ class Pod:
     def serves(self) -> bool:
         """Only a replica's leader has the API and the admin port."""
         return self.ready and self.leads
+
+    @property
+    def crashes_while_starting(self) -> bool:
+        """An exit in mid-service comes before the pod turns unready, and is not this."""
+        has_crashed = self.problem and self.problem.reason in ("OutOfMemory", "PodCrashing")
+        return bool(has_crashed) and (self.last_exit_time or "") > (self.unready_since or "")
+
+    def lacks_claim(self, claim: str) -> bool:
+        return bool(self.problem and f'claim "{claim}" not found' in self.problem.message)
 
     @classmethod
     def parse(cls, body: Json) -> Self:
@@ -74,6 +85,7 @@ class Pod:
             ready=ready,
             unready_since=None if ready else conditions.get("Ready", {}).get("lastTransitionTime"),
             ending=ending,
+            evicted=status.get("reason") == "Evicted",
             claims=sources.claims_of(*paths) if spec.get("nodeName") else frozenset(),
             last_exit_time=_last_exit(runtime).get("finishedAt"),
             problem=None if ready or ending else _problem(conditions, containers),

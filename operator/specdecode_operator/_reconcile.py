@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from specdecode_operator import _admin, _events, _status, _workload
-from specdecode_operator._api import names, sources
+from specdecode_operator._api import names
 from specdecode_operator._api.resource import Drafting, Resource
 from specdecode_operator._api.schema import Json
 from specdecode_operator._api.status import Status
@@ -20,6 +20,7 @@ from specdecode_operator._manifests import children as manifests
 from specdecode_operator._manifests import steady
 from specdecode_operator._manifests.pod import template_revision
 from specdecode_operator._queue import Key
+from specdecode_operator._rollout import needed_claims
 from specdecode_operator._settings import Settings
 from specdecode_operator._steering import Steering
 from specdecode_operator._stored import last_good
@@ -98,6 +99,7 @@ class Reconciler:
             pods=[pod for pod in live.pods if pod.target_revision == target and not pod.ending],
             template_revision=template_revision(template.template),
             reports=reports,
+            evicted={pod.name for pod in live.pods if pod.evicted},
         )
         course = await asyncio.get_running_loop().run_in_executor(
             self._arithmetic, memory.steering.decide, resource, stored, fleet, time.monotonic(), now
@@ -131,13 +133,10 @@ class Reconciler:
     def _pod_template(
         self, resource: Resource, stored: Drafting, live: Children
     ) -> steady.SteadyTemplate:
-        drafts = resource.draft, stored.drafts.stable
         return steady.choose(
             resource,
             self._settings.pods,
-            needed=sources.claims_of(
-                *(path for each in drafts for path in (each.source, each.token_map))
-            ),
+            needed=needed_claims(resource, stored.drafts.stable),
             owners=[live.deployment, *live.stateful_sets.values()],
             pods=live.pods,
         )

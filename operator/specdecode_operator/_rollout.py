@@ -16,11 +16,13 @@ from specdecode_control.drafts import Algorithm, Draft, Drafts
 from specdecode_operator import _canaries
 from specdecode_operator._api.commands import PHASES_FOR, Command, Verb
 from specdecode_operator._api.resource import Resource, describe_draft
+from specdecode_operator._api.sources import claims_of
 from specdecode_operator._api.status import ComparisonStatus, RolloutStatus
 from specdecode_operator._fleet import Fleet
 from specdecode_operator._trial import Trial
 
 _SHORTEST_LULL_SECONDS = 15
+_LEAST_SECONDS_TO_LOAD = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,7 @@ def plan(resource: Resource, stable: Draft, fleet: Fleet, trial: Trial, now: str
         candidate=None if is_stable else describe_draft(wanted),
         revision=None if is_stable else resource.spec_revision,
         command=resource.command or previous.command,
+        model=resource.spec.model.source,
         target_revision=resource.target_revision,
         drafts=json.loads(wire.encode(Drafts(stable=stable))),
     )
@@ -78,6 +81,13 @@ def new_verb(resource: Resource) -> Verb | None:
     if command and command.revision == status.revision == resource.spec_revision:
         return command.verb if status.phase in PHASES_FOR[command.verb] else None
     return None
+
+
+def needed_claims(resource: Resource, stable: Draft) -> Set[str]:
+    """A rolled-back draft's claim may not exist, and would keep every new pod from starting."""
+    is_dropped = resource.is_rolled_back and not new_verb(resource)
+    drafts = [stable] if is_dropped else [stable, resource.draft]
+    return claims_of(*(path for each in drafts for path in (each.source, each.token_map)))
 
 
 def _changed(state: RolloutStatus, **fields: Any) -> RolloutStatus:
@@ -143,10 +153,12 @@ class _Attempt:
             return state
         if verb == "abort":
             return _rolled_back(state, "DraftAborted", "A user aborted it.")
-        if error := _canaries.failure(state.pods or {}, self._goal(state), self.fleet):
+        if error := self._failure(state):
             return _rolled_back(state, "DraftFailed", f"It failed: {error}.")
         if self.fleet.cannot_start and not (state.start_time or state.comparison):
             return _promoted(state, "It was not compared: no pod starts with the stable draft.")
+        if verb == "promote" and not self.resource.spec.replicas:
+            return _promoted(state, "A user promoted it, with no pod to load it.")
         if verb == "promote":
             state = _promoting(state, "A user promoted it.")
         elif state.step:
@@ -164,6 +176,15 @@ class _Attempt:
     def _goal(self, state: RolloutStatus) -> Drafts:
         return _goal(state, self.stable, self.resource.draft)
 
+    def _failure(self, state: RolloutStatus) -> str | None:
+        pods, candidate = state.pods or {}, self.resource.draft
+        seconds = max(self.resource.spec.rollout.timeout_seconds, _LEAST_SECONDS_TO_LOAD)
+        return (
+            _canaries.failure(pods, self._goal(state), self.fleet)
+            or _canaries.missing_claim(candidate, self.fleet)
+            or _canaries.stuck_load(pods, candidate, self.fleet, self.now, seconds)
+        )
+
     def _with_pods(self, state: RolloutStatus) -> RolloutStatus:
         percent = self.resource.spec.rollout.steps[state.step - 1] if state.step else 100
         pods = _canaries.choose(state.pods or {}, percent, self._goal(state), self.fleet, self.now)
@@ -172,13 +193,14 @@ class _Attempt:
 
     def _judge(self, state: RolloutStatus, trial: Trial) -> RolloutStatus:
         rules, goal = self.resource.spec.rollout, self._goal(state)
-        states = [stats.drafts for stats in self.fleet.current_reports.values()]
-        if states and all(_canaries.lacks(each, self.stable) for each in states):
-            return _promoting(state, "It was not compared, as no pod can run the stable draft.")
-        if any(_canaries.needs_room(each, goal) for each in states):
-            return _promoting(
-                state, "It was not compared, as the two do not fit side by side in a pod's memory."
-            )
+        states = {name: stats.drafts for name, stats in self.fleet.current_reports.items()}
+        cramped = {name for name, each in states.items() if _canaries.needs_room(each, goal)}
+        if states and self.fleet.all_answered:
+            if all(_canaries.lacks(each, self.stable) for each in states.values()):
+                return _promoting(state, "It was not compared, as no pod can run the stable draft.")
+            if cramped and cramped >= (state.pods or {}).keys() & states.keys():
+                why = "the two do not fit side by side in a pod's memory"
+                return _promoting(state, f"It was not compared, as {why}.")
 
         found = None
         if comparison := trial.comparison:
@@ -188,7 +210,7 @@ class _Attempt:
         limit = f"The limit is {1 + rules.max_slowdown_percent / 100:.2f}."
         if found == "slower":
             return _rolled_back(state, "DraftSlower", f"It is slower. {figures} {limit}")
-        pods = self._with_pods(state).pods or {}
+        pods = (self._with_pods(state).pods or {}).keys() - cramped
         all_run_it = pods and all(self.fleet.runs(name, goal) for name in pods)
         if found == "pass" and all_run_it:
             if state.step and state.step < len(rules.steps):

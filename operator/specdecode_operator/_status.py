@@ -111,7 +111,9 @@ def _is_taking_an_edit(resource: Resource, seen: Observation) -> bool:
     if was_ready or seen.course.rollout.step:
         return False
     is_loading = any(stats.drafts.loading for stats in seen.fleet.current_reports.values())
-    return bool(seen.course.pushes) or is_loading or seen.course.rollout.is_under_way
+    # A pod that has not answered may have started before the edit.
+    is_unknown = resource.generation > 1 and not seen.fleet.all_answered
+    return any((seen.course.pushes, is_loading, is_unknown, seen.course.rollout.is_under_way))
 
 
 def _draft_progress(rollout: RolloutStatus) -> Finding | None:

@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 _ROUNDS_TO_WARM_UP = 2
 _STEPS_TO_WARM_UP = 64
+_LONGEST_CANARY_INTERVAL = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +139,10 @@ class Tuner:
         self._last_round: float | None = None
 
     def update(self, resource: Resource, stored: Drafting, fleet: Fleet, clock: float) -> Choices:
-        readings = self._read(fleet, resource.spec.tuning.interval_seconds, clock)
+        interval, rollout = resource.spec.tuning.interval_seconds, resource.status.rollout
+        if rollout and rollout.step:  # Or a step could time out before its drafts are tuned.
+            interval = min(interval, _LONGEST_CANARY_INTERVAL)
+        readings = self._read(fleet, interval, clock)
         base = _untuned(resource, stored)
         kinds = Counter(sorted(map(_hardware, self._readings.values())))
         drafts = [d for d in base.usual if d == base.stable or not resource.is_rolled_back]

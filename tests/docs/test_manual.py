@@ -30,7 +30,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [
+        page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()
+    ] == []
 
 
 @pytest.mark.parametrize("command", FLAGS)

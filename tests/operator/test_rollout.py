@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 
 from operator_objects import standalone
+from specdecode_control.drafts import NO_DRAFTS, Drafts
 from specdecode_control.policy import Overlap
 from specdecode_operator._pods import Finding
+from specdecode_operator._rollout import needed_claims
 from steered import CHAT, Steered, word
 
 FIXED = {"mode": "Fixed", "intervalSeconds": 5}
+EARLY, LATE = "1970-01-01T00:00:01Z", "1970-01-01T00:00:02Z"
 RULES = {"minTokens": 200}
 
 
@@ -21,6 +24,14 @@ def upgrading(old, new, pods=2, **spec):
     world = Steered(pods, **{"speculation": draft(old), "rollout": RULES, "tuning": FIXED} | spec)
     world.edit(speculation=draft(new))
     return world
+
+
+def failing(pod, reason, message="", **times):
+    return replace(pod, ready=False, problem=Finding(reason, message), **times)
+
+
+def report(pod, **state):
+    pod.stats = replace(pod.stats, drafts=replace(pod.stats.drafts, **state))
 
 
 def holding(world):
@@ -215,8 +226,93 @@ def test_a_first_draft_that_failed_is_replaced_without_a_comparison():
 def test_an_edit_frees_pods_that_the_stored_draft_keeps_from_starting():
     world = upgrading("large", "good", pods=1)
     stuck = world.pods["a"]
-    stuck.pod = replace(stuck.pod, ready=False, problem=Finding("OutOfMemory", ""))
+    stuck.pod = failing(stuck.pod, "OutOfMemory", unready_since=EARLY, last_exit_time=LATE)
     assert word(world.run().stored.drafts.stable) == "good"
+
+
+@pytest.mark.parametrize("reason", ["Unschedulable", "ImageUnavailable", "OutOfMemory"])
+def test_a_problem_that_is_not_the_stored_drafts_promotes_nothing(reason):
+    world = upgrading("good", "deadly", pods=1)
+    down = world.pods["a"]
+    down.pod = failing(down.pod, reason, last_exit_time=EARLY, unready_since=EARLY)
+    assert word(world.run(3).stored.drafts.stable) == "good"
+
+
+def test_a_draft_that_gets_its_pod_evicted_is_not_passed_on():
+    world = upgrading("good", "alike").run(2)
+    del world.pods["a"]
+    world.evicted.add("a")
+    assert (world.run(3).rollout.reason, world.drafts) == ("DraftFailed", [["good"]])
+
+
+def test_a_draft_on_a_missing_claim_is_rolled_back_and_unmounted_until_a_retry():
+    world = Steered(1, speculation=draft("good"))
+    world.edit(speculation=standalone("pvc://typo/draft"))
+    assert needed_claims(world.resource, world.stored.drafts.stable) == {"typo"}
+    new = world.pods["a"]
+    new.pod = failing(new.pod, "Unschedulable", 'persistentvolumeclaim "typo" not found.')
+    assert "the claim typo does not exist" in world.run().rollout.message
+    assert needed_claims(world.resource, world.stored.drafts.stable) == set()
+    world.tell("retry")
+    assert needed_claims(world.resource, world.stored.drafts.stable) == {"typo"}
+
+
+def test_a_load_that_hangs_is_rolled_back():
+    world = upgrading("good", "alike", pods=1)
+    canary = world.pods["a"]
+    report(canary, loading=Drafts(stable=world.resource.draft))
+    assert world.run(100).rollout.is_under_way
+    assert "had not loaded it after 600 s" in world.run(30).rollout.message
+
+
+def test_only_a_new_model_takes_the_specs_draft_without_a_canary():
+    world = upgrading("good", "slow")
+    world.finish()
+    model = {"source": world.resource.spec.model.source, "dtype": "float32"}
+    for edit, stable in [(model, "good"), ({"source": "hf://org/other"}, "slow")]:
+        world.edit(model=edit)
+        world.config_map = None
+        assert word(world.run().stored.drafts.stable) == stable
+
+
+def test_a_long_tuning_interval_does_not_time_a_canary_out():
+    world = upgrading("good", "slow", tuning={"intervalSeconds": 600}, pods=1)
+    assert world.finish().reason == "DraftSlower"
+
+
+def test_one_pod_with_no_room_does_not_end_the_comparison_on_the_others():
+    world = upgrading("good", "slow", rollout=RULES | {"steps": [100]}).run(2)
+    both, stable = world.pods["a"].stats.drafts.active, world.stored.drafts
+    report(world.pods["b"], active=stable, failed=both, error="OutOfMemory: a smaller GPU")
+    assert world.finish().reason == "DraftSlower"
+
+
+def test_a_failed_scrape_is_not_taken_for_a_pod_without_the_stable_draft():
+    world = upgrading("good", "slow")
+    report(world.pods["a"], active=NO_DRAFTS, failed=world.stored.drafts, error="Flaky: hub")
+    world.pods["b"].answers = False
+    assert world.run(2).rollout.reason == "Comparing"
+
+
+def test_an_edit_is_not_ready_until_the_pods_have_answered():
+    world = Steered(speculation=draft("good"))
+    world.pods["b"].answers = False
+    world.edit(speculation=draft("good", ngram={"scope": "request"}))
+    assert "Ready" not in holding(world.run(4))
+    world.pods["b"].answers = True
+    assert "Ready" in holding(world.run(4))
+
+
+def test_a_user_can_promote_at_zero_replicas():
+    world = upgrading("good", "alike", pods=0).run(2)
+    world.tell("promote")
+    assert (world.run().rollout.phase, word(world.stored.drafts.stable)) == ("Stable", "alike")
+
+
+def test_ngram_drafting_can_be_disabled_beside_a_failed_draft():
+    world = upgrading("good", "missing")
+    world.edit(speculation=draft("missing", ngram={"enabled": False}))
+    assert not world.run(5).pods["b"].stats.drafts.active.stable.ngram.enabled
 
 
 def test_turning_speculation_off_needs_no_traffic():

@@ -109,6 +109,7 @@ class Steered:
     def __init__(self, pods=2, **spec):
         self.spec = {"replicas": pods, "tuning": {"intervalSeconds": PASS_SECONDS}} | spec
         self.pods, self.events, self.writes = {}, [], 0
+        self.evicted = set()
         self.status = self.config_map = self.command = None
         self._generation, self._clock = 1, 0.0
         self.restart_operator()
@@ -171,7 +172,7 @@ class Steered:
         now = datetime.fromtimestamp(self._clock, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         subject, pods = self.resource, self.pods.values()
         reports = {each.pod.name: each.stats for each in pods if each.answers and each.pod.ready}
-        seen = fleet([each.pod for each in pods], **reports)
+        seen = replace(fleet([each.pod for each in pods], **reports), evicted=self.evicted)
         stored = last_good(subject, self.config_map)
         course = self._steering.decide(subject, stored, seen, self._clock, now)
         workload = Workload(total=len(pods), updated=len(pods), ready=len(pods))

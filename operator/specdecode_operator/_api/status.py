@@ -102,8 +102,10 @@ class RolloutStatus(_Report):
     """The last command of kubectl specdecode that the operator has read."""
     drafts: FreeForm | None = None
     """The stable draft in full, from which a lost ConfigMap is made again."""
+    model: str | None = None
+    """The target that the stable draft belongs to."""
     target_revision: str | None = None
-    """A digest of the target that the stable draft belongs to."""
+    """A digest of that target with its type and layout, which the policy belongs to."""
 
     @property
     def is_under_way(self) -> bool:
