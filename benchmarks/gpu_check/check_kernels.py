@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 
+from specdecode_kernels.backends import BackendUnavailableError
 from specdecode_kernels.interface import Kernels, Routing
 from specdecode_kernels.selfcheck import Trial, find_batch_dependence, gpu_trial, measure_errors
 from specdecode_kernels.sgl.kernels import SglKernels
+from specdecode_kernels.trees.selection import select_trees
 from specdecode_kernels.triton.kernels import TritonKernels
 
 _FP8 = torch.float8_e4m3fn
@@ -60,12 +62,21 @@ _TINY = replace(
 
 def check(device: torch.device, folder: Path) -> list[str]:
     back_ends: list[Kernels] = [TritonKernels(device)]
+    failures = []
     if device.type == "cuda" and find_spec("sgl_kernel"):
-        back_ends.append(SglKernels(importlib.import_module("sgl_kernel"), device))
+        try:
+            back_ends.append(SglKernels(importlib.import_module("sgl_kernel"), device))
+        except (ImportError, OSError) as error:
+            failures.append(f"sglang-kernel is installed, but does not load: {error}")
     else:
         print("sgl is not checked: it needs a GPU and sglang-kernel")
     trials = _TRIALS if device.type == "cuda" else {"tiny": _TINY}
-    return [
+    try:
+        select_trees(back_ends[0], torch.bfloat16)
+        print("the tree kernels match the reference")
+    except BackendUnavailableError as error:
+        failures.append(str(error))
+    return failures + [
         f"{kernels.name}, {shape}: {problem}"
         for kernels in back_ends
         for shape, trial in trials.items()

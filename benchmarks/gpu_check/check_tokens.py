@@ -13,6 +13,7 @@ from specdecode_control.drafts import Drafts
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
 from specdecode_runtime.engine.messages import Job, Output, Sampling
+from tiny_drafts import write_heads_for
 from tiny_models import edit_config, write_model, write_noisy_copy
 
 _WIDE = {"hidden_size": 256, "intermediate_size": 1536, "max_position_embeddings": 2048}
@@ -76,14 +77,14 @@ def _findings(case: _Case, device: torch.device, folder: Path) -> Iterator[tuple
     plain = Engine(replace(config, cuda_graphs=False, overlap_schedule=False))
     expected = [run(plain, [each])[0] for each in jobs]
 
-    def compared(name: str, outputs: list[Output], drafted: bool) -> tuple[str, bool]:
+    def compared(name: str, outputs: list[Output], drafted: bool | None) -> tuple[str, bool]:
         same = sum(
             (ours.tokens, ours.logprobs, ours.finish) == (alone.tokens, alone.logprobs, "length")
             for ours, alone in zip(outputs, expected, strict=True)
         )
         accepted = sum(output.accepted for output in outputs)
         finding = f"{name}: {same} of {len(jobs)} as when alone, {accepted} drafts accepted"
-        return finding, same == len(jobs) and bool(accepted) == drafted
+        return finding, same == len(jobs) and drafted in (None, bool(accepted))
 
     use(plain, draft, band)
     yield compared("graphs and overlap off, with a draft", run(plain, jobs), drafted=True)
@@ -114,6 +115,10 @@ def _findings(case: _Case, device: torch.device, folder: Path) -> Iterator[tuple
     if real:
         _run_without_waiting(fast, [replace(each, logprobs=None) for each in jobs[:4]])
         yield "steady steps make no blocking call", True
+    if case.family == "llama":
+        [_, eagle3, _] = write_heads_for(target, folder)
+        use(fast, eagle3, band)
+        yield compared("after a swap to an untrained EAGLE-3 head", run(fast, jobs), drafted=None)
 
 
 def _run_without_waiting(engine: Engine, jobs: list[Job]) -> None:

@@ -1,6 +1,7 @@
 """What the engine does for a GPU, as far as that shows without one."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -128,3 +129,13 @@ def test_llama_8bs_cache_leaves_room_for_a_step_and_two_drafts(monkeypatch, card
     one_draft = 2.3 * GIB * (card >= 40) + tokens * (32 << 10)
     logits = 64 * 64 * 128256 * 4
     assert tokens * token_bytes + 2 * one_draft + logits < free
+
+
+def test_a_tensor_rank_leaves_room_for_whole_drafts(monkeypatch):
+    free, token_bytes = 60 * GIB, 40 << 10  # An eighth of Llama-70B's.
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 17 * GIB)
+    ranks = Ranks(torch.device("cuda", 0), tensor=Mock(size=8))
+    config = EngineConfig(folder=TARGET)
+    tokens = affordable_tokens(config, read_config(TARGET), ranks, 131072, token_bytes)
+    assert free / 2 < tokens * token_bytes + 2 * (2.3 * GIB + tokens * (32 << 10)) < free

@@ -82,7 +82,8 @@ def add_next_token_layer(folder):
 def write_heads_for(target, folder):
     """Untrained EAGLE, EAGLE-3 and multi-layer drafts for any target."""
     model, drafts = start(target).target.model, []
-    tokens, states = torch.arange(model.config.vocab_size), torch.ones(model.config.vocab_size, 48)
+    tokens = torch.arange(model.config.vocab_size)
+    states = torch.ones(len(tokens), model.config.hidden_size)
     for kind, width in ((Kind.EAGLE, 1), (Kind.EAGLE3, 3), (Kind.MULTI_LAYER, 1)):
         draft = model_draft(
             kind.asked_as.split()[0], folder / kind.name, multi_layer=kind is Kind.MULTI_LAYER

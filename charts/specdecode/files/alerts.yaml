@@ -40,6 +40,7 @@ groups:
         expr: >-
           max by (namespace, deployment)
           (specdecode_resource_rollout_phase{phase=~"Progressing|Held"}) == 1
+          unless max by (namespace, deployment) (specdecode_resource_replicas) == 0
         for: 1h
         labels: {severity: info}
         annotations:

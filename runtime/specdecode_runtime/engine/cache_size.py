@@ -15,6 +15,7 @@ _ENOUGH_FOR_A_CPU = 4 << 30
 _DRAFTS = 2
 # A 1B draft for an 8B target, by the target's weights and by its KV.
 _DRAFT_WEIGHTS, _DRAFT_KV = 1 / 6, 1 / 4
+_KV_OF_A_1B_DRAFT = 32 << 10
 _MOST_FOR_DRAFT_WEIGHTS = 1 / 4
 _MOST_NODES = 64
 _GRAPHED_TOKENS = 512
@@ -30,9 +31,12 @@ def affordable_tokens(
         torch.cuda.empty_cache()  # What packing left would count as taken.
         free, _ = torch.cuda.mem_get_info(device)
         free -= _working_bytes(config, model)
-        weights = torch.cuda.memory_allocated(device)
+        whole = ranks.tensor.size if config.cuda_graphs else 1  # Then no rank splits a draft.
+        weights = torch.cuda.memory_allocated(device) * whole
         free -= int(min(_DRAFTS * _DRAFT_WEIGHTS * weights, _MOST_FOR_DRAFT_WEIGHTS * free))
-        return max(int(free / (token_bytes * (1 + _DRAFTS * _DRAFT_KV))), 0)
+        share = _DRAFT_KV * token_bytes
+        draft_bytes = max(share, min(share * whole, _KV_OF_A_1B_DRAFT))
+        return max(int(free / (token_bytes + _DRAFTS * draft_bytes)), 0)
     one_request = context + config.page_size
     return min(
         int(spare_memory() // ranks.on_this_node * _SHARE_OF_SPARE_MEMORY) // token_bytes,
@@ -50,6 +54,6 @@ def _working_bytes(config: EngineConfig, model: ModelConfig) -> int:
     if experts := model.experts:
         width += experts.routing.chosen * (model.hidden_size + experts.inner_size)
     step = (config.chunked_prefill_size + nodes) * width
-    graphs = _GRAPHED_TOKENS * (width + (model.layers + 1) * model.hidden_size)
+    graphs = _GRAPHED_TOKENS * (width + 2 * (model.layers + 1) * model.hidden_size)
     logits = 2 * nodes * model.vocab_size  # Penalties and grammars work on a copy.
     return 4 * (step + graphs + logits) + _SLACK

@@ -18,6 +18,7 @@ from specdecode_runtime.engine.pipeline import Flight, Pipeline, select_tree_ker
 from specdecode_runtime.engine.request import Request, Work
 from specdecode_runtime.engine.scheduler import Scheduler
 from specdecode_runtime.engine.span import Span, compaction
+from specdecode_runtime.engine.streams import beside_serving
 from specdecode_runtime.engine.tally import Tally
 from specdecode_runtime.engine.target import load_target
 from specdecode_runtime.engine.timing import time_passes
@@ -112,7 +113,8 @@ class Engine:
 
     def load(self, drafts: Iterable[Draft]) -> dict[Draft, Drafter]:
         """For `speculator.install`. May run on another thread."""
-        return {draft: load_drafter(draft, self.target, self._recording) for draft in drafts}
+        with beside_serving(self.target.ranks.device):
+            return {draft: load_drafter(draft, self.target, self._recording) for draft in drafts}
 
     def use(self, drafts: Drafts) -> None:
         """Loads and installs at once, which holds up the step loop."""

@@ -1,7 +1,8 @@
 """Traffic between the host and the device that stalls neither. On a CPU it is all immediate."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,25 @@ from torch import Tensor
 @cache
 def _planning_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@cache
+def _loading_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def beside_serving(device: torch.device) -> Iterator[None]:
+    """A new thread would work on GPU 0, and queue its copies between the steps."""
+    if device.type != "cuda":
+        yield
+        return
+    loading = _loading_stream(device)
+    # This also covers the last reads of a dropped draft, whose memory the next one is given.
+    loading.wait_stream(torch.cuda.default_stream(device))
+    with torch.cuda.device(device), torch.cuda.stream(loading):
+        yield
+    loading.synchronize()
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:

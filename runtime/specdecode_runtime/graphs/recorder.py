@@ -38,6 +38,8 @@ class CudaRecorder:
             for work in works:
                 work()  # Compiling a kernel or starting a communicator cannot be recorded.
                 stream.synchronize()
+                # Dropping any graph frees its stream's cuBLAS workspace, so each takes its own.
+                torch._C._cuda_clearCublasWorkspaces()
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:

@@ -37,7 +37,8 @@ def pick_device(name: str, index: int = 0) -> torch.device:
 def join(layout: Parallelism, rank: int, device_name: str, meeting_file: str) -> Ranks:
     """The ranks of a single node meet in `meeting_file`, and listen only on loopback."""
     local = layout.local_ranks
-    if pick_device(device_name).type == "cuda" and torch.cuda.device_count() < len(local):
+    # Picking GPU 0 to find out would cost each rank a context there.
+    if device_name != "cpu" and 0 < torch.cuda.device_count() < len(local):
         raise LoadError(
             Reason.DEVICE_UNAVAILABLE,
             f"this node has {len(local)} ranks and {torch.cuda.device_count()} GPUs",

@@ -18,5 +18,11 @@ def test_the_gpu_check_runs_to_its_end_on_a_cpu():
     command = [sys.executable, "-c", BARE, SCRIPT, "--cpu"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    for line in ("attention", "2 of 2 as when alone", "tree of 8", "transformers, eager"):
+    for line in (
+        "attention",
+        "2 of 2 as when alone",
+        "EAGLE-3",
+        "tree of 8",
+        "transformers, eager",
+    ):
         assert line in result.stdout
