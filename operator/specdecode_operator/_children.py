@@ -47,12 +47,15 @@ class Children:
     async def read(cls, kube: Kube, resource: Resource) -> Self:
         """From the API server: a watch's copy may lag, or have missed a deletion."""
         namespace, name = resource.namespace, resource.config_map_name
-        service, ranks_service, deployment, budget, labelled, bodies = await asyncio.gather(
+        config_map, service, ranks_service, deployment, budget = await asyncio.gather(
+            kube.get(CONFIG_MAPS, namespace, name),
             kube.get(SERVICES, namespace, resource.name),
             kube.get(SERVICES, namespace, resource.ranks_name),
             kube.get(DEPLOYMENTS, namespace, resource.name),
             kube.get(DISRUPTION_BUDGETS, namespace, resource.name),
-            kube.select(CONFIG_MAPS, namespace, resource.selector),
+        )
+        labelled, bodies = await asyncio.gather(
+            kube.select(CONFIG_MAPS, namespace, resource.selector, stale=True),  # Only to tidy up.
             kube.select(PODS, namespace, resource.selector),
         )
         pods = [Pod.parse(body) for body in bodies]
@@ -62,7 +65,7 @@ class Children:
             found = await kube.select(STATEFUL_SETS, namespace, resource.selector)
             stateful_sets = _owned(found, resource)
         owned = _owned(labelled, resource)
-        config_map = owned.pop(name, None) or await kube.get(CONFIG_MAPS, namespace, name)
+        owned.pop(name, None)
         if budget and not (resource.has_budget or is_child(budget, resource)):
             budget = None  # The user's own.
         for child in (config_map, service, deployment, budget, ranks_service, network_policy):
