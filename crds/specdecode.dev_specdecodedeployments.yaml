@@ -836,8 +836,12 @@ spec:
                     description: The stable draft in full, from which a lost ConfigMap is made again.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  model:
+                    description: The target that the stable draft belongs to.
+                    type: string
                   targetRevision:
-                    description: A digest of the target that the stable draft belongs to.
+                    description: A digest of that target with its type and layout, which the policy belongs
+                      to.
                     type: string
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
