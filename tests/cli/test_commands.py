@@ -1,6 +1,7 @@
 import json
 import socket
 import subprocess
+from importlib.metadata import version
 
 import pytest
 
@@ -110,3 +111,7 @@ def test_the_fixed_default_is_a_short_ngram_chain_on_a_cpu():
     speculation = SpeculationFlags(tuning="fixed").speculation()
     assert speculation.drafts.stable.algorithm is Algorithm.NGRAM
     assert speculation.policies["cpu"].bands == (Band(steps=2, top_k=1, draft_tokens=3),)
+
+
+def test_the_version_is_the_packages():
+    assert run("--version").stdout.decode() == f"specdecode {version('specdecode')}\n"

@@ -5,6 +5,8 @@ Commands import the runtime only when they run, so `--help` is quick and `bench`
 
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -24,6 +26,21 @@ app = typer.Typer(
 )
 for _command in (serve, generate, bench, train_draft):
     app.command()(expand_groups(_command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"specdecode {version('specdecode')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
