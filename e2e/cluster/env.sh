@@ -18,7 +18,7 @@ unsupported() {
   die "The local cluster $1." \
     "Without it you can run the server alone:" \
     "  make install && .venv/bin/specdecode serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct" \
-    "or use a cluster of your own (see docs/kubernetes.md):" \
+    "or use a cluster of your own (see docs/chart.md):" \
     "  helm install specdecode charts/specdecode --set image.registry=YOUR_REGISTRY"
 }
 
