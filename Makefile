@@ -6,6 +6,7 @@ BIN := .venv/bin
 CLUSTER := e2e/cluster
 CRD := specdecode.dev_specdecodedeployments.yaml
 CRD_COPIES := crds/$(CRD) charts/specdecode/crds/$(CRD)
+BENCHMARKS ?= speed assisted overhead perplexity tuning drafters swap scaling soak experts_check overlap
 NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
 
 .NOTPARALLEL:
@@ -55,11 +56,13 @@ cluster-down: ## Stop the local cluster
 images: ## Build the container images; takes REGISTRY, TAG and TARGETS
 	@scripts/images.sh
 
-crds: install ## Generate the CRD from the resource's types
+crds: install ## Generate the CRD and its reference page from the resource's types
 	$(BIN)/specdecode-operator crd | tee $(CRD_COPIES) >/dev/null
+	$(BIN)/python scripts/reference.py >docs/reference.md
 
-bench: install ## Measure the published figures
-	for name in speculation drafters swap scaling soak experts_check overlap; do \
+bench: install ## Measure the published figures; takes BENCHMARKS
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	for name in $(BENCHMARKS); do \
 	  $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

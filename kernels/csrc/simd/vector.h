@@ -142,6 +142,31 @@ INLINE Ints widen(const int8_t* from) { return __builtin_convertvector(read<Byte
 INLINE Vec load(const Bf16* from) { return Vec(widen(from) << 16); }
 INLINE Vec load(const int8_t* from) { return __builtin_convertvector(widen(from), Vec); }
 
+// Each lane holds two signed 16-bit values. `multiply_add_pairs` adds both products to a lane's sum.
+#if defined(__AVX512F__)
+INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm512_cvtepi8_epi16(read<__m256i>(from))); }
+#elif defined(__AVX2__)
+INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
+#else
+INLINE Ints load_pairs(const int8_t* from) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes * 2)));
+  using Wide = int16_t __attribute__((vector_size(kLanes * 4)));
+  return Ints(__builtin_convertvector(read<Narrow>(from), Wide));
+}
+#endif
+
+INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sum) {
+#if defined(__AVX2__)
+  // Given intrinsics, GCC does a tile's multiplications first, and spills its sums to make room.
+  Ints products;
+  asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#else
+  const auto low = [](Ints v) { return Ints(Words(v) << 16) >> 16; };
+  sum += low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+  return sum;
+}
+
 // Loads no more than `count` values; the other lanes get `filler`.
 template <class T> INLINE Vec load(const T* from, int64_t count, float filler = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
