@@ -1,4 +1,4 @@
-# Targets: operator, runtime-cpu, runtime-cuda. See docs/kubernetes.md.
+# Targets: operator, runtime-cpu, runtime-cuda. See docs/chart.md.
 # Only on request: runtime-deepep. See docs/dispatchers.md.
 ARG BASE=python:3.11-slim
 # Must have the major version of the CUDA that torch was built with.

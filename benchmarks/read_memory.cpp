@@ -41,7 +41,8 @@ int main(int, char** arguments) {
 
   for (std::string request; std::getline(std::cin, request);) {
     double best = 1e9;
-    for (auto read : {read_lines<1, 0>, read_lines<1, 32>, read_lines<4, 0>, read_lines<4, 32>}) {
+    for (auto read : {read_lines<1, 0>, read_lines<2, 32>, read_lines<4, 0>, read_lines<4, 32>,
+                      read_lines<8, 16>}) {
       const auto start = std::chrono::steady_clock::now();
       std::vector<std::thread> workers;
       for (size_t i = 0; i < threads; ++i) {

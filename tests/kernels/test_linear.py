@@ -17,6 +17,7 @@ def test_matches_the_reference_on_awkward_shapes(native, reference, dtype, gated
         (13, 100, 31),
         (40, 259, 130),
         (3, 20, 777),
+        (201, 9, 10),
     ]:
         weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
         bias, x = torch.randn(len(weight)), torch.randn(rows, inputs)

@@ -12,6 +12,8 @@ namespace specdecode::ISA {
 // Threads take panels in groups. Reading several at once keeps more cache misses in flight.
 constexpr int kGroupPanels = 2;
 constexpr int64_t kPrefetchBytes = 2048;
+// So many rows stay in the cache, and take long enough that reading the weights again is free.
+constexpr int64_t kBlockRows = 96;
 
 struct Tile {
   const Matrix& w;
@@ -173,9 +175,8 @@ void multiply_rows(const Matrix& w, int64_t group, const Tiling& tiling, const f
   }
 }
 
-inline void linear(const Matrix& w, const float* x, int64_t rows, Norm norm, const float* residual,
-                   float* out) {
-  if (rows == 0) return;
+inline void multiply_block(const Matrix& w, const float* x, int64_t rows, Norm norm,
+                           const float* residual, float* out) {
   with_type(w.format, [&](auto type) {
     using T = decltype(type);
     const Tiling tiling{rows};
@@ -193,6 +194,17 @@ inline void linear(const Matrix& w, const float* x, int64_t rows, Norm norm, con
       }
     });
   });
+}
+
+inline void linear(const Matrix& w, const float* x, int64_t rows, Norm norm, const float* residual,
+                   float* out) {
+  const int64_t blocks = ceil_div(rows, kBlockRows);
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t first = block * rows / blocks, end = (block + 1) * rows / blocks;
+    const int64_t at = first * w.outputs;
+    multiply_block(w, x + first * w.inputs, end - first, norm, residual ? residual + at : nullptr,
+                   out + at);
+  }
 }
 
 }  // namespace specdecode::ISA
