@@ -31,9 +31,9 @@ class Load:
 
 
 LOADS = {
-    1: Load(2, 64, ((1, 1, 2), (2, 1, 3), (3, 1, 4), (5, 1, 6), (4, 2, 8))),
+    1: Load(2, 64, ((1, 1, 2), (2, 1, 3), (3, 1, 4), (5, 1, 6), (8, 1, 9))),
     4: Load(1, 64, ((1, 1, 2), (2, 1, 3), (3, 1, 4))),
-    16: Load(1, 32, ((1, 1, 2), (2, 1, 3))),
+    16: Load(1, 32, ((1, 1, 2),)),
 }
 
 
@@ -110,11 +110,11 @@ def main(
         shuffled = replace(merged, source=folder, ngram=NgramSettings(enabled=False))
         useless = prepared_engine(model, shuffled, jobs)
     results = {}
+    output.mkdir(exist_ok=True)
     for count in streams:
         results[count] = _measure(count, good, useless, jobs)
         _print(count, results[count])
-    output.mkdir(exist_ok=True)
-    (output / "tuning.json").write_text(json.dumps(results, indent=1))
+        (output / "tuning.json").write_text(json.dumps(results, indent=1))
     plot_tuning(results, output / "tuning.svg")
 
 

@@ -120,6 +120,8 @@ class Stats(Report):
     """By `Draft.name`."""
     calibration: tuple[tuple[int, float], ...] = ()
     """The seconds of the target's pass at some token counts, once they have been measured."""
+    runs_ahead: bool = False
+    """Whether steps are planned before the last one ends, so that drafting cannot stop early."""
     dispatcher: str | None = None
     """With experts on several ranks: how tokens travel."""
     rank_tokens: tuple[int, ...] = ()

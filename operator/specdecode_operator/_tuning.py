@@ -202,7 +202,9 @@ class Tuner:
         """`stable` is given for a candidate, which runs under the stable draft's overlap."""
         if (kind, draft) not in self._subjects:
             pod = next(stats for stats in self._readings.values() if _hardware(stats) == kind)
-            self._subjects[kind, draft] = _Subject(Evidence.at_start(pod.calibration))
+            self._subjects[kind, draft] = _Subject(
+                Evidence.at_start(pod.calibration, pod.runs_ahead)
+            )
         subject = self._subjects[kind, draft]
         has_news = subject.learn(window)
         mode, limits = resource.spec.tuning.mode, resource.limits_of(draft)

@@ -35,6 +35,8 @@ def band_of(batch_size: int) -> int:
 @dataclass(frozen=True)
 class Costs:
     calibrated: Roofline
+    stops_early: bool = True
+    """Whether a draft model leaves out the levels that do not meet their price."""
     drift: float = 0.0
     """The log of how much slower the machine now is. Nothing below includes it."""
     sizes: Mapping[tuple[int, int], Estimate] = field(default_factory=dict)

@@ -29,8 +29,8 @@ class Evidence:
     """What the same tokens would have taken without speculation."""
 
     @classmethod
-    def at_start(cls, calibration: Sequence[tuple[int, float]]) -> Self:
-        return cls(Costs(Roofline.through(calibration)))
+    def at_start(cls, calibration: Sequence[tuple[int, float]], runs_ahead: bool = False) -> Self:
+        return cls(Costs(Roofline.through(calibration), stops_early=not runs_ahead))
 
     @property
     def speedup(self) -> float | None:

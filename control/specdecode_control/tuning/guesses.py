@@ -12,6 +12,7 @@ Place = tuple[int, int]
 
 _MEMORY_TREES = 200.0
 _PRIOR_TREES = 6.0
+_FIRST_PRIOR_TREES = 2.0  # It knows nothing of this drafter, which may be useless.
 _SHIFT_SIGMAS = 4
 _TREES_AFTER_SHIFT = 1.0
 _BIN = 1 / CONFIDENCE_BINS
@@ -98,7 +99,10 @@ class Guesses:
                     if above
                     else Outlook([] if rank else _USUAL_FIRST_GUESS, 1)
                 )
-                found[level, rank] = _blend(self.counts.get((level, rank), _Counts()), prior)
+                weight = _PRIOR_TREES if above else _FIRST_PRIOR_TREES
+                found[level, rank] = _blend(
+                    self.counts.get((level, rank), _Counts()), prior, weight
+                )
         return found
 
 
@@ -123,16 +127,16 @@ def _deeper(above: Outlook, ratio: float) -> Outlook:
     return Outlook(cells, above.drafted)
 
 
-def _blend(counts: _Counts, prior: Outlook) -> Outlook:
-    trees = counts.trees + _PRIOR_TREES
+def _blend(counts: _Counts, prior: Outlook, weight: float) -> Outlook:
+    trees = counts.trees + weight
     nodes, right = list(counts.nodes), list(counts.right)
     for cell in prior.cells:
         at = min(int(cell.confidence / _BIN), CONFIDENCE_BINS - 1)
-        nodes[at] += _PRIOR_TREES * cell.nodes
-        right[at] += _PRIOR_TREES * cell.right
+        nodes[at] += weight * cell.nodes
+        right[at] += weight * cell.right
     cells = [
         Cell((at + 0.5) * _BIN, nodes[at] / trees, right[at] / trees)
         for at in range(CONFIDENCE_BINS)
         if nodes[at]
     ]
-    return Outlook(cells, (counts.drafted + _PRIOR_TREES * prior.drafted) / trees)
+    return Outlook(cells, (counts.drafted + weight * prior.drafted) / trees)

@@ -24,7 +24,9 @@ class TuningLoop:
         drafter, policy = stats.drafts.active.stable.name, stats.policy
         if self._drafter not in (None, drafter):  # What suited the last draft says nothing now.
             policy = replace(policy, bands=NO_SPECULATION.bands)
-        evidence = self._evidence.get(drafter) or Evidence.at_start(stats.calibration)
+        evidence = self._evidence.get(drafter) or Evidence.at_start(
+            stats.calibration, stats.runs_ahead
+        )
         evidence = evidence.after(between([(self._last, stats)], drafter))
         self._drafter, self._last, self._evidence[drafter] = drafter, stats, evidence
         return tune(evidence, policy, limits)

@@ -17,6 +17,7 @@ from specdecode_control.tuning.guesses import Guesses, Place
 # a wrong confidence to cost time.
 _RENT_PER_NODE = 0.0015
 _ITERATIONS = 3
+_USUAL_CHANCE = 0.7
 _TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
@@ -76,6 +77,8 @@ class Model:
                 for steps in range(1, self._ceiling.depth + 1):
                     band = self.priced(steps, top_k, self._ceiling.draft_tokens, rate)
                     best = max(best, *self._sizes(band), key=lambda each: each.score)
+            if best.rate == rate:
+                break
         band = best.band
         return self.forecast(self.priced(band.steps, band.top_k, band.draft_tokens, best.rate))
 
@@ -103,13 +106,20 @@ class Model:
             p for p in self._outlooks if p[0] <= band.depth and p[1] < band.top_k
         ]
         places.sort(key=lambda place: -self._outlooks[place].right)
-        levels = sum(self._outlooks[depth, 0].drafted for depth in range(1, band.depth + 1))
-        length, seconds = (
-            1.0,
-            self.times[0] + levels * self._costs.level(self._batch_size, band.top_k),
-        )
+        level = self._costs.level(self._batch_size, band.top_k)
+        levels = sum(self._drafted(band, depth) for depth in range(1, band.depth + 1))
+        length, seconds = 1.0, self.times[0] + levels * level
         for index, place in enumerate(places[: band.draft_tokens - 1]):
             nodes, right = self._outlooks[place].above(band.price(index))
             length += right
             seconds += nodes * self._rises[index]
             yield index + 1, length, seconds
+
+    def _drafted(self, band: Band, depth: int) -> float:
+        """Beyond the band in force only probes have drafted, and those never stop early. In a batch,
+        little is saved until all have stopped."""
+        seen = self._outlooks[depth, 0].drafted
+        if depth == 1 or self._batch_size > 1 or not (self._costs.stops_early and band.step_price):
+            return seen
+        least = band.price(depth - 1) + band.step_price / _USUAL_CHANCE
+        return min(seen, self._outlooks[depth - 1, 0].above(least)[0])

@@ -16,6 +16,8 @@ _GAIN_BY_CHANCE = 0.3
 # The further two settings' step times lie apart, the more an error in the costs matters.
 _COST_DOUBT = 0.06
 _PROBE_BUDGET = 0.008
+# With no gain to pay for them, probes are all that is lost against plain decoding.
+_PAUSED_PROBE_BUDGET = 0.005
 _SHORTEST_PROBE_INTERVAL = 6 * PROBE_STEPS
 _STALE_FACTOR = 2.0
 
@@ -98,7 +100,7 @@ def _retune(evidence: Evidence, band: Band, size: int, ceiling: Band) -> tuple[B
     margin += _COST_DOUBT * abs(math.log(best.step_seconds / now.step_seconds))
     # Pruning hides what an oversized tree costs, but its nodes still reserve cache.
     if 2 * best.band.draft_tokens <= band.draft_tokens:
-        margin = 0
+        margin = -_CLEAR_GAIN / 2
     if best.score > now.score * (1 + margin) or (band.depth and now.rate < model.plain_rate):
         new = _with_probes(best, model, evidence, size, ceiling)
         verb = "new prices" if describe(new) == describe(band) else describe(new)
@@ -151,7 +153,8 @@ def _with_probes(
     plain_step = max(plain - 1 / chosen.rate, 0)
     large_step = max(model.times[probes.draft_tokens - 1] - model.times[band.draft_tokens - 1], 0)
     extra = max(drafting - usual_drafting, 0) + plain_step + large_step
-    every = max(round(extra / (_PROBE_BUDGET * step)), _SHORTEST_PROBE_INTERVAL)
+    budget = _PROBE_BUDGET if band.depth else _PAUSED_PROBE_BUDGET
+    every = max(round(extra / (budget * step)), _SHORTEST_PROBE_INTERVAL)
     return replace(band, probes=replace(probes, every=every))
 
 

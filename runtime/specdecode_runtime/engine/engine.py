@@ -177,6 +177,7 @@ class Engine:
             step_costs=tuple(tally.step_costs.values()),
             slots=self.speculator.judge.slots,
             calibration=self._calibration,
+            runs_ahead=self._pipeline is not None,
             dispatcher=self.target.dispatcher.name if self.target.dispatcher else None,
             rank_tokens=(tally.computed_tokens,),
             expert_tokens=tuple(self._runner.last_expert_tokens),

@@ -2,25 +2,39 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from specdecode_control.policy import NO_SPECULATION
 from specdecode_runtime.engine.span import Span
 from specdecode_runtime.engine.target import Target
 from specdecode_runtime.overlap.runner import Runner
 
-_ROUND_SECONDS = 1.0
+_FINE_SECONDS = 0.6
 _ROUNDS = 3
-_FEWEST_SIZES = 4
-_MOST_TOKENS = 1024
+_SECONDS_FOR_MORE_ROUNDS = 4.0
+# Only a pass this much slower than the first shows where arithmetic becomes the bound.
+_PAST_THE_KNEE = 2.0
+_FEWEST_TOKENS, _MOST_TOKENS = 12, 1024
 
 
-def _sizes(most: int) -> Iterator[int]:
-    """Every size while tiles of rows make steps in the curve, then two to each doubling."""
-    size = 1
+def measure_curve(seconds: Callable[[int], float], most: int) -> tuple[tuple[int, float], ...]:
+    """Takes small steps while there is time, and then doubles until it is past the knee."""
+    best, size = dict[int, float](), 1
     while size <= most:
-        yield size
-        size += 1 if size < 8 else 1 << size.bit_length() - 2
+        best[size] = seconds(size)
+        if sum(best.values()) < _FINE_SECONDS:
+            size += 1 if size < 8 else 1 << size.bit_length() - 2
+        elif size < _FEWEST_TOKENS or best[size] < _PAST_THE_KNEE * min(best.values()):
+            size *= 2
+        else:
+            break
+    spent = sum(best.values())
+    for _ in range(_ROUNDS - 1):
+        again = {size: seconds(size) for size in best}
+        best = {size: min(earlier, again[size]) for size, earlier in best.items()}
+        if (spent := spent + sum(again.values())) > _SECONDS_FOR_MORE_ROUNDS:
+            break
+    return tuple(best.items())
 
 
 def time_passes(target: Target, runner: Runner) -> tuple[tuple[int, float], ...]:
@@ -44,12 +58,6 @@ def time_passes(target: Target, runner: Runner) -> tuple[tuple[int, float], ...]
         return nanoseconds / 1e9
 
     routed = runner.expert_tokens.clone()
-    best: dict[int, float] = {}
-    for size in _sizes(most):
-        best[size] = seconds(size)
-        if len(best) >= _FEWEST_SIZES and sum(best.values()) > _ROUND_SECONDS:
-            break
-    for _ in range(_ROUNDS - 1):
-        best = {size: min(earlier, seconds(size)) for size, earlier in best.items()}
+    curve = measure_curve(seconds, most)
     runner.expert_tokens.copy_(routed)
-    return tuple(best.items())
+    return curve
