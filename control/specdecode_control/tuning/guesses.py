@@ -134,8 +134,11 @@ def _blend(counts: _Counts, prior: Outlook, weight: float) -> Outlook:
         at = min(int(cell.confidence / _BIN), CONFIDENCE_BINS - 1)
         nodes[at] += weight * cell.nodes
         right[at] += weight * cell.right
+    middles = [(at + 0.5) * _BIN for at in range(CONFIDENCE_BINS)]
+    if nodes[0]:  # Hopeless guesses crowd at zero, and confidences are calibrated.
+        middles[0] = min(middles[0], right[0] / nodes[0])
     cells = [
-        Cell((at + 0.5) * _BIN, nodes[at] / trees, right[at] / trees)
+        Cell(middles[at], nodes[at] / trees, right[at] / trees)
         for at in range(CONFIDENCE_BINS)
         if nodes[at]
     ]

@@ -116,8 +116,8 @@ class Model:
             yield index + 1, length, seconds
 
     def _drafted(self, band: Band, depth: int) -> float:
-        """Beyond the band in force only probes have drafted, and those never stop early. In a batch,
-        little is saved until all have stopped."""
+        """Beyond the band in force only probes have drafted, and those never stop early. In a
+        batch, little is saved until all have stopped."""
         seen = self._outlooks[depth, 0].drafted
         if depth == 1 or self._batch_size > 1 or not (self._costs.stops_early and band.step_price):
             return seen
