@@ -9,15 +9,15 @@ from matplotlib.figure import Figure
 
 from common import Json
 
-_OURS, _OTHERS = "#1f6fb2", "#b8bec6"
+_OURS, _OTHERS = "#7db8ee", "#d3d7dc"
 
 
 def _bars(axes: Axes, values: Mapping[str, float], ours: set[str], digits: int) -> None:
     colours = [_OURS if name in ours else _OTHERS for name in values]
     bars = axes.barh(list(values), list(values.values()), color=colours)
-    axes.bar_label(bars, fmt=f"%.{digits}f", padding=6)
+    axes.bar_label(bars, fmt=f"%.{digits}f", label_type="center")
     axes.invert_yaxis()
-    axes.margins(x=0.2)
+    axes.margins(x=0.05)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -36,7 +36,7 @@ def plot_tuning(results: Mapping[int, Json], path: Path) -> None:
         axes.plot(list(estimates.values()), list(estimates), "k|", ms=16, label="its own estimate")
         axes.axvline(1, color="black", linewidth=0.6, linestyle=":")
         axes.set(title=f"{streams} stream{'s' * (streams > 1)}", xlabel="times plain decoding")
-    row[0].legend(loc="lower right", frameon=False, fontsize="small")
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower right", frameon=False)
     _save(figure, path)
 
 
