@@ -88,9 +88,14 @@ class Band(_Shape):
         return prices[min(earlier_nodes, len(prices) - 1)]
 
     def probing(self) -> "Band":
-        """What a probe drafts."""
+        """What a probe drafts. Never less than the band, which must find room for its own nodes."""
         shape = self.probes or self
-        return replace(self, steps=shape.steps, top_k=shape.top_k, draft_tokens=shape.draft_tokens)
+        return replace(
+            self,
+            steps=max(self.steps, shape.steps),
+            top_k=max(self.top_k, shape.top_k),
+            draft_tokens=max(self.draft_tokens, shape.draft_tokens),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,14 @@ def test_probes_judge_a_paused_draft_without_verifying_its_trees(drafts):
     assert sum(deepest.right) > sum(deepest.nodes) / 3
 
 
+def test_a_probe_that_is_smaller_than_its_band_leaves_room_for_the_bands_nodes(drafts):
+    probes = Probes(every=1, steps=1, top_k=1, draft_tokens=2)
+    band = Band(steps=1, top_k=1, draft_tokens=3, node_prices=(0.0,), probes=probes)
+    text = job(prompt_of(4, vocab=VOCAB) * 5, 60)
+    engine = start(TARGET, drafts["merged eagle3"], band, page_size=1)
+    assert run_one(engine, text).tokens == run_one(start(TARGET), text).tokens
+
+
 def test_the_judge_counts_what_verification_accepts(drafts):
     draft = drafts["standalone"]
     engine = start(TARGET, draft, Band(steps=3, top_k=1, draft_tokens=4))
