@@ -42,7 +42,8 @@ triton-compile: install ## Compile the Triton kernels for three GPU generations;
 e2e: host tools install ## Run the tests on real pods
 	@$(CLUSTER)/test.sh
 
-test: lint unit triton-compile e2e ## All of the four above
+test: host tools install ## All of the four above
+	@scripts/test.sh
 
 demo: cluster-up ## Stream an answer from a pod of the local cluster
 	@e2e/kx $(CLUSTER)/demo.sh

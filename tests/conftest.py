@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 # Triton reads this as it is imported. `make triton-compile` turns it off.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# Tensors here are tiny, and idle threads would spin on the cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("project", deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("project")

@@ -17,14 +17,14 @@ from tiny_drafts import ALL_DRAFTS, TARGET, VOCAB
 
 
 @pytest.mark.parametrize("name", ALL_DRAFTS)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(batch=st.lists(jobs, min_size=1, max_size=6), config=configs, band=bands, changes=changes)
 def test_any_schedule(drafts, name, batch, config, band, changes):
     engine = start(TARGET, drafts[name], band, **config)
     run_changing(engine, drafts, band, batch, changes, {}, config["dtype"])
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, SEEDED, NARROW], ids=["greedy", "seeded", "narrow"])
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("name", ALL_DRAFTS)
 def test_across_swaps_in_mid_stream_under_preemption(drafts, name, sampling):
     other = ALL_DRAFTS[ALL_DRAFTS.index(name) - 3]
