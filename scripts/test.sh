@@ -8,7 +8,8 @@ echo "==> Running the e2e tests in the background; see build/e2e.log"
 e2e/cluster/test.sh >build/e2e.log 2>&1 &
 e2e=$!
 
-make --no-print-directory --keep-going lint unit triton-compile
+# The e2e tests take longest, so they go first for the cores.
+nice make --no-print-directory --keep-going lint unit triton-compile
 others=$?
 
 echo "==> Waiting for the e2e tests"
