@@ -11,6 +11,8 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -94,10 +96,9 @@ async def _compare(engine: EngineClient, name: str, traffic: Traffic, pairs: int
 
 async def _watch_the_tuner(engine: EngineClient, slow_rate: float) -> None:
     """The link changes under steady decoding, and the tuner is not told."""
-    await engine.set_policy(NO_SPECULATION)
     limit_loopback(None)
     await SelfTuner(engine, Limits(ceiling=NO_SPECULATION.bands[0], tunes_overlap=True)).start()
-    for link, rate, seconds in (("fast", None, 20), ("slow", slow_rate, 40), ("fast", None, 40)):
+    for link, rate, seconds in (("fast", None, 20), ("slow", slow_rate, 40), ("fast", None, 70)):
         limit_loopback(rate)
         started, states = time.perf_counter(), []
         while (now := time.perf_counter() - started) < seconds:
@@ -109,11 +110,22 @@ async def _watch_the_tuner(engine: EngineClient, slow_rate: float) -> None:
         print(f"In {seconds} s on the {link} link, the tuner had overlap {story}.")
 
 
-async def _measure(config: EngineConfig, pairs: int) -> None:
+async def _measure(config: EngineConfig, pairs: int, slow_rate: float | None) -> None:
+    if not slow_rate:
+        async with _running(config) as engine:
+            for name, traffic in TRAFFIC.items():
+                slow_rate = await _compare(engine, name, traffic, pairs)
+    # A new engine, or the tuner would learn from the steps above.
+    async with _running(replace(config, timeline_folder=None)) as engine:
+        await _watch_the_tuner(engine, slow_rate)
+
+
+@asynccontextmanager
+async def _running(config: EngineConfig) -> AsyncIterator[EngineClient]:
+    limit_loopback(None)
     engine = await EngineClient.start(config)
     try:
-        rates = [await _compare(engine, name, each, pairs) for name, each in TRAFFIC.items()]
-        await _watch_the_tuner(engine, rates[-1])
+        yield engine
     finally:
         await engine.close()
 
@@ -132,7 +144,14 @@ def _join_timelines(folder: Path, output: Path) -> None:
     output.write_text(json.dumps({"traceEvents": events}))
 
 
-def main(model: str = EXPERTS, pairs: int = 6, timeline: Path = Path("build/overlap.json")) -> None:
+def main(
+    model: str = EXPERTS,
+    pairs: int = 6,
+    timeline: Path = Path("build/overlap.json"),
+    slow_rate: float | None = typer.Option(
+        None, help="Runs only the tuner, at these bits a second."
+    ),
+) -> None:
     folder = resolve(model)
     enter_own_network()
     with tempfile.TemporaryDirectory() as traces:
@@ -143,9 +162,10 @@ def main(model: str = EXPERTS, pairs: int = 6, timeline: Path = Path("build/over
             parallelism=Parallelism(expert=RANKS),
             timeline_folder=Path(traces),
         )
-        asyncio.run(_measure(config, pairs))
-        _join_timelines(Path(traces), timeline)
-    print(f"The timeline is in {timeline}.")
+        asyncio.run(_measure(config, pairs, slow_rate))
+        if not slow_rate:
+            _join_timelines(Path(traces), timeline)
+            print(f"The timeline is in {timeline}.")
 
 
 if __name__ == "__main__":
