@@ -1,9 +1,10 @@
 """Two `specdecode serve` processes as two nodes, on loopback."""
 
 import os
+import random
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import openai
 import pytest
@@ -19,11 +20,17 @@ def folder(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"), "qwen3_moe", max_position_embeddings=8192)
 
 
+def spare_port():
+    """Below those that the kernel hands out, which another test could get before node 0 binds."""
+    while True:
+        port = random.randrange(20_000, 30_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 @pytest.fixture
 def flags():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    return ["--ep-size=2", "--nnodes=2", f"--dist-init-addr={address}"]
+    return ["--ep-size=2", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{spare_port()}"]
 
 
 @pytest.fixture
