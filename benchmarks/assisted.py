@@ -33,6 +33,8 @@ class Arrivals(BaseStreamer):
 
     def rate(self) -> float:
         _prompt, (first, _), *rest = self.chunks
+        if not rest:
+            raise SystemExit("all tokens came in one step, so raise --max-tokens")
         return sum(count for _, count in rest) / (rest[-1][0] - first)
 
 

@@ -20,7 +20,7 @@ from specdecode_kernels import _native
 from specdecode_runtime.checkpoint.source import resolve
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.engine.engine import Engine
-from specdecode_runtime.engine.messages import Job
+from specdecode_runtime.engine.messages import Job, Sampling
 from specdecode_runtime.engine.resources import usable_cores
 from specdecode_runtime.prompts import read_prompts
 from specdecode_runtime.server.checkpoint_defaults import eos_token_ids
@@ -77,6 +77,10 @@ class Score:
     def rate(self) -> float:
         return self.tokens / self.seconds
 
+    @property
+    def length(self) -> float:
+        return self.tokens / self.request_steps
+
 
 @dataclass
 class Player:
@@ -84,6 +88,9 @@ class Player:
 
     engine: Engine
     setting: Band | Limits
+    draft: Draft | None = None
+    """Takes the place of the engine's own."""
+    temperature: float = 0.0
     _loop: TuningLoop = field(default_factory=TuningLoop)
     _untuned_seconds: float = 0.0
     _answers: dict[str, list[int]] = field(default_factory=dict)
@@ -91,6 +98,9 @@ class Player:
 
     def start(self) -> None:
         _native.set_thread_count(usable_cores())
+        if self.draft:
+            self.engine.use(Drafts(stable=self.draft))
+            self.engine.flush()  # So that this draft reads each prompt before the timing starts.
         if isinstance(self.setting, Band):
             self.engine.speculator.policy = Policy(bands=(self.setting,))
         self._tune()
@@ -99,7 +109,8 @@ class Player:
         self.engine.speculator.flush()  # No answer may be drafted from an earlier one.
         self._answers = {job.id: [] for job in jobs}
         for job in jobs:
-            self.engine.add(job)
+            sampling = Sampling(temperature=self.temperature, seed=sum(job.prompt))
+            self.engine.add(replace(job, sampling=sampling))
         while not all(self._answers.values()):
             self.step()
 
@@ -116,8 +127,8 @@ class Player:
         tokens = sum(len(output.tokens) for output in outputs)
         return Score(tokens, len(outputs), time.perf_counter() - started)
 
-    def answers(self) -> dict[str, list[int]]:
-        return self._answers
+    def greedy_answers(self) -> dict[str, list[int]] | None:
+        return None if self.temperature else self._answers
 
     def tuning(self) -> tuple[float | None, list[str]]:
         """The speed-up that it would report, and the changes that it made."""
@@ -165,7 +176,7 @@ def forked(players: Mapping[str, Player]) -> Iterator[dict[str, Remote]]:
 
 
 def race(remotes: Mapping[str, Remote], jobs: Sequence[Job]) -> dict[str, Score]:
-    """Whoever has the fewest tokens goes next. All must give the same ones."""
+    """Whoever has the fewest tokens goes next. All that are greedy must give the same ones."""
     jobs = [replace(job, id=str(number)) for number, job in enumerate(jobs)]
     for remote in remotes.values():
         remote(Player.begin, jobs)
@@ -176,7 +187,7 @@ def race(remotes: Mapping[str, Remote], jobs: Sequence[Job]) -> dict[str, Score]
             scores[name] += score
         else:
             running.remove(name)
-    first, *others = (remote(Player.answers) for remote in remotes.values())
+    first, *others = filter(None, (remote(Player.greedy_answers) for remote in remotes.values()))
     if any(answers != first for answers in others):
         raise SystemExit("the settings gave different tokens")
     return scores

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -11,6 +14,15 @@ def test_a_draft_that_cannot_fit_is_refused_before_it_is_read(monkeypatch):
     monkeypatch.setattr(room, "spare_memory", lambda: 1000)
     with pytest.raises(LoadError, match=r"OutOfMemory: .* MiB are spare"):
         start(TARGET, model_draft("STANDALONE", TARGET))
+
+
+@pytest.mark.parametrize(("quantization", "mib"), [("auto", 64), ("int8", 64), ("none", 128)])
+def test_the_need_follows_the_quantization(monkeypatch, quantization, mib):
+    monkeypatch.setattr(room, "spare_memory", lambda: (mib << 20) - 1)
+    draft = replace(model_draft("STANDALONE", TARGET), quantization=quantization)
+    weights = SimpleNamespace(shapes={"mlp.weight": (8192, 8192), "lm_head.weight": (4096, 4096)})
+    with pytest.raises(LoadError, match=f"needs over {mib} MiB"):
+        room.require_room(draft, weights, start(TARGET).target)
 
 
 def test_a_gpus_own_refusal_has_the_same_reason():

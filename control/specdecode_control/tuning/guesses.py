@@ -10,6 +10,9 @@ from specdecode_control.tuning.estimate import paired
 Place = tuple[int, int]
 """A depth from 1, and a rank among that depth's nodes from 0."""
 
+USUAL_CHANCE = 0.7
+"""That a draft model's favourite child is right."""
+
 _MEMORY_TREES = 200.0
 _PRIOR_TREES = 6.0
 _FIRST_PRIOR_TREES = 2.0  # It knows nothing of this drafter, which may be useless.

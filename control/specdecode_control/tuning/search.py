@@ -11,13 +11,12 @@ from itertools import accumulate, pairwise
 
 from specdecode_control.policy import Band
 from specdecode_control.tuning.costs import Costs, band_of
-from specdecode_control.tuning.guesses import Guesses, Place
+from specdecode_control.tuning.guesses import USUAL_CHANCE, Guesses, Place
 
 # Pruning makes an oversized ceiling nearly free. But each node reserves cache, and is a chance for
 # a wrong confidence to cost time.
 _RENT_PER_NODE = 0.0015
 _ITERATIONS = 3
-_USUAL_CHANCE = 0.7
 _TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
@@ -121,5 +120,5 @@ class Model:
         seen = self._outlooks[depth, 0].drafted
         if depth == 1 or self._batch_size > 1 or not (self._costs.stops_early and band.step_price):
             return seen
-        least = band.price(depth - 1) + band.step_price / _USUAL_CHANCE
+        least = band.price(depth - 1) + band.step_price / USUAL_CHANCE
         return min(seen, self._outlooks[depth - 1, 0].above(least)[0])

@@ -100,7 +100,7 @@ def _retune(evidence: Evidence, band: Band, size: int, ceiling: Band) -> tuple[B
     margin += _COST_DOUBT * abs(math.log(best.step_seconds / now.step_seconds))
     # Pruning hides what an oversized tree costs, but its nodes still reserve cache.
     if 2 * best.band.draft_tokens <= band.draft_tokens:
-        margin = -_CLEAR_GAIN / 2
+        margin = 0
     if best.score > now.score * (1 + margin) or (band.depth and now.rate < model.plain_rate):
         new = _with_probes(best, model, evidence, size, ceiling)
         verb = "new prices" if describe(new) == describe(band) else describe(new)

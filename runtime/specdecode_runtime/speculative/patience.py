@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from specdecode_control.policy import Band
+from specdecode_control.tuning.guesses import USUAL_CHANCE
 from specdecode_runtime.speculative.calibration import Calibration
 
 _RATE_MEMORY = 100
@@ -11,8 +12,7 @@ _RATE_MEMORY = 100
 class Patience:
     def __init__(self, calibration: Calibration) -> None:
         self._calibration = calibration
-        self._usual_chance = 0.7
-        """That the model's favourite child is right."""
+        self._usual_chance = USUAL_CHANCE
 
     def chances(self, shares: Sequence[float], sampled: bool) -> list[float]:
         """The calibrated chances of some siblings, from the model's own."""

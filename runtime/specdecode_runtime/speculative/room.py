@@ -8,9 +8,6 @@ from specdecode_runtime.checkpoint.weights import Weights
 from specdecode_runtime.engine.resources import spare_memory
 from specdecode_runtime.engine.target import Target
 
-_BYTES_A_WEIGHT = {"none": 2.0, "int8": 1.0}
-_FEWEST_BYTES_A_WEIGHT = 0.5
-
 
 def require_room(draft: Draft, weights: Weights, target: Target) -> None:
     """Counts too little rather than too much: no KV, and no matrix that the target might lend."""
@@ -21,7 +18,7 @@ def require_room(draft: Draft, weights: Weights, target: Target) -> None:
         for name, shape in weights.shapes.items()
         if not name.endswith(("embed_tokens.weight", "lm_head.weight"))
     )
-    size = _BYTES_A_WEIGHT.get(draft.quantization, _FEWEST_BYTES_A_WEIGHT)
+    size = 2 if draft.quantization == "none" else 1
     needed = count * size / target.ranks.tensor.size * target.ranks.on_this_node
     if needed > (spare := spare_memory()):
         raise LoadError(

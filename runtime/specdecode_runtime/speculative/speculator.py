@@ -59,6 +59,7 @@ class Speculator:
         self.judge = Judge()
         self.catches_up = False
         """Whether this step's draft has yet to make up for the other's turn."""
+        self._ahead_drafters: dict[Draft, AheadDrafter] = {}
         self._agendas = {False: Agenda(), True: Agenda()}
         self._turns = _turns(NO_DRAFTS)
         self._widths: defaultdict[Draft, Widths] = defaultdict(Widths)
@@ -81,6 +82,9 @@ class Speculator:
     def install(self, drafts: Drafts, loaded: Mapping[Draft, Drafter]) -> None:
         known = {**self.resident, **loaded}
         self.resident = {draft: known[draft] for draft in drafts.all if draft != NO_DRAFTS.stable}
+        self._ahead_drafters = {
+            draft: each for draft, each in self.resident.items() if isinstance(each, AheadDrafter)
+        }
         self._witnesses = (self._witnesses & set(self.resident)) - set(loaded)
         self.state = DraftState(active=drafts)
         self._turns = _turns(drafts)
@@ -125,7 +129,7 @@ class Speculator:
 
     def can_run_ahead(self, requests: Sequence[Request]) -> bool:
         """Whether this step can be drafted without the tokens of the one in flight."""
-        drafters, band = self._ahead_drafters(), self.brief.drafts
+        drafters, band = self._ahead_drafters, self.brief.drafts
         if len(drafters) < len(self.resident):
             return False
         if band.depth:
@@ -135,7 +139,7 @@ class Speculator:
 
     def propose_ahead(self, plan: Sequence[Work], futures: Futures) -> Proposal:
         draft, band, verifies = self.current, self.brief.drafts, self.brief.verifies
-        if band.depth and (drafter := self._ahead_drafters().get(draft)):
+        if band.depth and (drafter := self._ahead_drafters.get(draft)):
             with self._guard(draft):
                 if forest := drafter.propose_ahead(plan, band, futures):
                     rows = {work: row for row, work in enumerate(forest.works)}
@@ -153,7 +157,7 @@ class Speculator:
         self, kept: Sequence[Kept], nodes: KeptNodes | None, taps: Mapping[int, Tensor]
     ) -> None:
         self._witnesses = set(self.resident)
-        for draft, drafter in self._ahead_drafters().items():
+        for draft, drafter in self._ahead_drafters.items():
             with self._guard(draft):
                 drafter.observe_ahead(kept, nodes, taps)
 
@@ -162,7 +166,7 @@ class Speculator:
         draft, band = proposal.draft, proposal.band
         if draft in self._witnesses:
             with self._guard(draft):
-                calibrated = self._ahead_drafters()[draft].review(trees, band)
+                calibrated = self._ahead_drafters[draft].review(trees, band)
                 for work, tree in zip(trees, calibrated, strict=True):
                     self.judge.enter(draft.name, work, band.top_k, tree)
                 self._widths[draft].learn([t for t in calibrated if t], band.draft_tokens - 1)
@@ -170,7 +174,7 @@ class Speculator:
     def settle(self, landed: Sequence[Work]) -> None:
         for work in landed:
             self.judge.follow(work.request)
-        for draft, drafter in self._ahead_drafters().items():
+        for draft, drafter in self._ahead_drafters.items():
             if draft in self._witnesses:
                 with self._guard(draft):
                     drafter.settle(landed)
@@ -185,9 +189,6 @@ class Speculator:
         for draft, drafter in self.resident.items():
             with self._guard(draft):
                 drafter.flush()
-
-    def _ahead_drafters(self) -> dict[Draft, AheadDrafter]:
-        return {key: each for key, each in self.resident.items() if isinstance(each, AheadDrafter)}
 
     @contextmanager
     def _guard(self, draft: Draft) -> Iterator[None]:
