@@ -78,6 +78,11 @@ class StepCost(Report):
     communication_seconds: float = 0.0
     """The part of both that was spent waiting on other ranks."""
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether the time is that of drafting and verifying alone."""
+        return not (self.prefill or self.catch_up)
+
 
 @dataclass(frozen=True, kw_only=True)
 class DraftState(Report):

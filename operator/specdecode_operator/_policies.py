@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from specdecode_control.drafts import Draft
 from specdecode_control.policy import Limits, Policy
+from specdecode_control.tuning.tuner import suits
 from specdecode_operator._api.resource import Drafting, Resource
 
 
@@ -13,18 +14,12 @@ def standing_policy(resource: Resource, stored: Drafting, draft: Draft) -> Polic
     policy, limits = asked.policy, asked.limits
     if draft == stored.drafts.stable:
         # Fixed sizes were chosen for the spec's draft, so they share its fate.
-        keeps_bands = _may_keep_bands(stored, limits) if limits else draft != resource.draft
+        keeps_bands = suits(stored.policy, limits) if limits else draft != resource.draft
         if keeps_bands:
             policy = replace(policy, bands=stored.policy.bands)
     if limits and limits.tunes_overlap and _same_overlap_limits(stored.limits, limits):
         policy = replace(stored.policy, bands=policy.bands)
     return policy
-
-
-def _may_keep_bands(stored: Drafting, limits: Limits) -> bool:
-    shapes = [shape for band in stored.policy.bands for shape in (band, band.probing())]
-    is_tuned = stored.limits and all(band.node_prices for band in stored.policy.bands)
-    return bool(is_tuned) and all(shape.fits(limits.ceiling) for shape in shapes if shape.depth)
 
 
 def _same_overlap_limits(earlier: Limits | None, limits: Limits) -> bool:

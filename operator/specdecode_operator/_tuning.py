@@ -110,7 +110,7 @@ class _Subject:
         self.evidence = self.evidence.after(window)
         sizes = Counter[int]()
         for cost in window.costs:
-            if not (cost.prefill or cost.catch_up):
+            if cost.only_decodes:
                 sizes[cost.batch_size] += cost.count
         if sizes:
             self.rounds += 1

@@ -37,7 +37,7 @@ class Evidence:
         return self.plain_seconds / self.seconds if self.seconds else None
 
     def after(self, window: Window) -> "Evidence":
-        decoding = [step for step in window.costs if not (step.prefill or step.catch_up)]
+        decoding = [step for step in window.costs if step.only_decodes]
         costs = self.costs.after([step for step in decoding if not step.overlap_trial])
         by_size, steps = Counter[int](), Counter(self.steps)
         seconds = plain_seconds = 0.0

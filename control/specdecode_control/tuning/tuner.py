@@ -31,7 +31,7 @@ class Decision:
 
 def tune(evidence: Evidence, policy: Policy, limits: Limits) -> Decision:
     reasons: list[str] = []
-    if not _suits(policy, limits):
+    if not suits(policy, limits):
         bands = [_first_band(evidence, start, limits.ceiling) for start in BAND_STARTS]
         policy = replace(policy, bands=tuple(bands))
         source = "measured" if evidence.steps else "calibrated"
@@ -70,7 +70,7 @@ def describe(band: Band) -> str:
     return f"{band.steps} steps, top-k {band.top_k}, {band.draft_tokens} draft tokens"
 
 
-def _suits(policy: Policy, limits: Limits) -> bool:
+def suits(policy: Policy, limits: Limits) -> bool:
     """Whether this tuner made the policy, under ceilings that still hold."""
     ceiling = limits.ceiling
     return tuple(band.min_batch_size for band in policy.bands) == BAND_STARTS and all(
