@@ -62,7 +62,7 @@ def plan(resource: Resource, stable: Draft, fleet: Fleet, trial: Trial, now: str
     status = _changed(
         state,
         stable=describe_draft(stable),
-        candidate=None if is_stable else describe_draft(wanted),
+        candidate=None if is_stable else describe_draft(wanted, beside=stable),
         revision=None if is_stable else resource.spec_revision,
         command=resource.command or previous.command,
         model=resource.spec.model.source,

@@ -172,7 +172,7 @@ class Tuner:
                     usual[draft] = choice
                 if change and (draft == base.stable or window.costs):
                     where = f" on {kind}" if len(kinds) > 1 else ""
-                    changes.append(f"{describe_draft(draft)}{where}: {change}")
+                    changes.append(f"{describe_draft(draft, beside=base.stable)}{where}: {change}")
         return Choices(stable=base.stable, usual=usual, by_hardware=by_hardware, changes=changes)
 
     def _read(self, fleet: Fleet, interval: float, clock: float) -> list[tuple[Stats, Stats]]:

@@ -328,3 +328,19 @@ def test_the_ngram_scope_and_overlap_take_effect_beside_a_failed_draft():
     for each in world.pods.values():
         assert each.stats.drafts.active.stable.ngram.scope == "request"
         assert each.stats.policy.overlap == Overlap()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "apart"),
+    [
+        ("STANDALONE", {"quantization": "none"}, "quantization none"),
+        ("STANDALONE", {"tokenMap": "pvc://maps/a.pt"}, "tokenMap pvc://maps/a.pt"),
+        ("EAGLE", {"multiLayer": True}, "algorithm EAGLE, multiLayer true"),
+    ],
+)
+def test_two_drafts_of_one_source_are_told_apart(algorithm, settings, apart):
+    source = "hf://org/good"
+    world = Steered(speculation=standalone(source))
+    world.edit(speculation={"algorithm": algorithm, "draft": {"source": source} | settings})
+    assert (world.run().rollout.stable, world.rollout.candidate) == (source, f"{source} ({apart})")
+    assert any(f"({apart}) against {source}" in event.message for event in world.events)

@@ -25,8 +25,24 @@ class Drafting:
     """Where the policy is tuned."""
 
 
-def describe_draft(draft: Draft) -> str:
-    return sources.in_spec(draft.source) if draft.source else draft.algorithm.value
+def describe_draft(draft: Draft, *, beside: Draft | None = None) -> str:
+    """Its source, and what sets it apart from another draft of that source."""
+    if not draft.source:
+        return draft.algorithm.value
+    source = sources.in_spec(draft.source)
+    if not beside or beside.source != draft.source:
+        return source
+    apart = ", ".join(each for each in _settings(draft) if each not in _settings(beside))
+    return f"{source} ({apart})" if apart else source
+
+
+def _settings(draft: Draft) -> list[str]:
+    return [
+        f"algorithm {draft.algorithm}",
+        f"quantization {draft.quantization}",
+        f"multiLayer {str(draft.multi_layer).lower()}",
+        f"tokenMap {sources.in_spec(draft.token_map or 'none')}",
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,7 +87,8 @@ class RolloutStatus(_Report):
     stable: str | None = None
     """The draft that new pods start with."""
     candidate: str | None = None
-    """The draft that is being tried, or that was rolled back."""
+    """The draft that is being tried, or that was rolled back. If it has the stable draft's source,
+    the settings that differ follow in brackets."""
     step: int | None = None
     """The entry of spec.rollout.steps that is under way, from 1. Absent while promoting."""
     pods: dict[str, Time] | None = None
