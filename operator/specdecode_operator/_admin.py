@@ -21,15 +21,21 @@ _MAX_REPLY_BYTES = 4 << 20
 
 
 class AdminError(Exception):
-    pass
+    remedy = "See the pod's log."
 
 
 class _NoAnswerError(AdminError):
-    pass
+    remedy = f"Check that network policies let the operator reach port {ADMIN_PORT}."
+
+
+class _ConnectError(AdminError):
+    """A server whose engine has died closes its ports while the pod still counts as ready."""
+
+    remedy = f"See in the pod's log whether it has stopped, or else what blocks port {ADMIN_PORT}."
 
 
 async def gather(calls: Mapping[str, Awaitable[_T]]) -> tuple[dict[str, _T], dict[str, str]]:
-    """Runs one call a pod, all at once. Returns the results and the errors, by pod name."""
+    """Runs one call a pod, all at once. Returns results, and errors with a remedy, by pod."""
     results: dict[str, _T] = {}
     errors: dict[str, str] = {}
 
@@ -37,7 +43,7 @@ async def gather(calls: Mapping[str, Awaitable[_T]]) -> tuple[dict[str, _T], dic
         try:
             results[name] = await calls[name]
         except AdminError as error:
-            errors[name] = str(error)
+            errors[name] = f"{str(error).rstrip('.')}. {error.remedy}"
 
     await asyncio.gather(*map(collect, calls))
     return results, errors
@@ -86,6 +92,8 @@ class Admin:
                         raise AdminError(f"{method} {path} gave too long a reply")
         except TimeoutError:
             raise _NoAnswerError(f"{method} {path} timed out") from None
+        except httpx.ConnectError as error:
+            raise _ConnectError(f"{method} {path} could not connect: {error}") from None
         except httpx.HTTPError as error:
             raise AdminError(f"{method} {path} failed: {error!r}") from None
         if not response.is_success:

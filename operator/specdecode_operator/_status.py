@@ -143,11 +143,8 @@ def _admin_problem(errors: Mapping[str, str]) -> Finding | None:
     if not errors:
         return None
     pod = min(errors)
-    return Finding(
-        "AdminUnreachable",
-        f"The pod {pod} is not measured and misses draft edits: {errors[pod]}. Check that "
-        "network policies let the operator reach port 8001.",
-    )
+    message = f"The pod {pod} is not measured and misses draft edits: {errors[pod]}"
+    return Finding("AdminUnreachable", message)
 
 
 def _speculation(resource: Resource, seen: Observation) -> SpeculationStatus:

@@ -1,6 +1,7 @@
 """The admin client against peers that misbehave. The e2e tests cover real pods."""
 
 import asyncio
+import socket
 
 import pytest
 from aiohttp import web
@@ -51,13 +52,14 @@ def test_a_hung_pod_times_out_and_holds_up_no_other(key):
         },
     )
     assert list(results.items()) == [("healthy", stats(RUNNING)), ("loading", None)]
-    assert errors == {"hung": "PUT /policy timed out"}
+    assert list(errors) == ["hung"]
+    assert errors["hung"].startswith("PUT /policy timed out. Check that network policies")
 
 
 @pytest.mark.parametrize(
     ("status", "text", "error"),
     [
-        (503, "loading", "gave 503: loading"),
+        (503, "the engine died", "gave 503: the engine died"),
         (200, "{}", "cannot be read: instance"),
         (200, " " * (5 << 20), "too long"),
     ],
@@ -69,3 +71,15 @@ def test_a_bad_reply_is_an_error_of_that_pod(key, status, text, error):
 
     _, errors = gather(key, answer, lambda admin: {"a": admin.stats(POD, "team/chat")})
     assert error in errors["a"]
+    assert errors["a"].endswith("See the pod's log.")
+
+
+def test_a_closed_port_points_to_the_pods_log(key):
+    async def scrape(port):
+        async with _admin.http_client() as http:
+            return await _admin.gather({"a": _admin.Admin(http, key, port).stats(POD, "team/chat")})
+
+    with socket.socket() as not_listening:
+        not_listening.bind((POD.ip, 0))
+        _, errors = asyncio.run(scrape(not_listening.getsockname()[1]))
+    assert "See in the pod's log whether it has stopped" in errors["a"]
