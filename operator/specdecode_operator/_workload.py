@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from specdecode_operator import _replicas
 from specdecode_operator._api.resource import Resource
 from specdecode_operator._api.schema import Json
-from specdecode_operator._children import Applier, Children
+from specdecode_operator._children import Applier, BlockedError, Children
 from specdecode_operator._kube import (
     DEPLOYMENTS,
     EVENTS,
@@ -32,7 +32,7 @@ class Workload:
     is_observed: bool = True
     """False while the Deployment's counts are those of an earlier spec."""
     lacks_pods: bool = False
-    """Whether a group's pods are yet to be made. No watch tells us if they are refused."""
+    """Whether pods are yet to be made, with no watch to tell when a refusal begins or ends."""
     problem: Finding | None = None
 
     @property
@@ -55,6 +55,22 @@ async def converge(
         single_pods=live.deployment["spec"]["replicas"] if live.deployment else 0,
         pods=live.pods,
     )
+    try:
+        return await _carry_out(kube, applier, resource, steady, plan, live, now)
+    except BlockedError as error:
+        # Like any update that is stuck: the pods that run still serve, and must be steered.
+        return _refused(live, error.finding)
+
+
+async def _carry_out(
+    kube: Kube,
+    applier: Applier,
+    resource: Resource,
+    steady: SteadyTemplate,
+    plan: _replicas.Plan,
+    live: Children,
+    now: str,
+) -> Workload:
     # The new before the old: a template that the API server refuses must cost no replica.
     await _apply_groups(applier, resource, steady, plan, live)
     if resource.spec.parallelism.nodes == 1:
@@ -140,6 +156,18 @@ def _of_groups(plan: _replicas.Plan, live: Children, problem: Finding | None) ->
         ready=sum(group.ready for group in kept) + ready_singles,
         lacks_pods=any(len(group.pods) < group.size for group in plan.current),
         problem=problem,
+    )
+
+
+def _refused(live: Children, refusal: Finding) -> Workload:
+    leaders = [pod for pod in live.pods if pod.leads and not pod.ending]
+    return Workload(
+        total=len(leaders),
+        updated=0,
+        ready=sum(pod.ready for pod in leaders),
+        is_observed=False,
+        lacks_pods=True,
+        problem=refusal,
     )
 
 

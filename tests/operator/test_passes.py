@@ -1,0 +1,106 @@
+"""Whole passes, against an API server in memory and one simulated pod."""
+
+import asyncio
+
+import pytest
+
+from operator_objects import standalone
+from specdecode_operator._api import commands
+from specdecode_operator._kube import CONFIG_MAPS, DEPLOYMENTS, PODS, RESOURCES, ApiError
+from specdecode_operator._manifests.children import stored_drafting
+from specdecode_operator._reconcile import Reconciler
+from specdecode_operator._settings import PodDefaults, Settings, SigningKey
+from steered import SimulatedPod
+
+SETTINGS = Settings(
+    pods=PodDefaults(images={"cpu": "runtime"}), signing_key=SigningKey("", ""), scrape_interval=7
+)
+MISSPELT = {"spec": {"nodeSelectr": {}}}
+
+
+class Cluster:
+    """Stands in for both `Kube` and `Admin`."""
+
+    def __init__(self, **spec):
+        metadata = {"namespace": "team", "name": "chat", "uid": "1", "generation": 1}
+        spec |= {"device": "cpu", "model": {"source": "hf://org/target"}}
+        self.body = {"metadata": metadata, "spec": spec}
+        self.objects = {(RESOURCES, "chat"): self.body}
+        self.reconciler = Reconciler(self, self, SETTINGS)
+        self.run()
+        template = self.objects[DEPLOYMENTS, "chat"]["spec"]["template"]
+        self.objects[PODS, "a"] = template | {
+            "metadata": template["metadata"] | {"name": "a"},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        }
+        self.pod = SimulatedPod("a", stored_drafting(*self.all_of(CONFIG_MAPS)))
+
+    def run(self, **edit):
+        """Returns the seconds to wait once it has settled."""
+        self.body["spec"] |= edit
+        self.body["metadata"]["generation"] += bool(edit)
+        return [asyncio.run(self.reconciler.reconcile(("team", "chat"))) for _ in range(4)][-1]
+
+    def all_of(self, kind):
+        return [body for (each, _), body in self.objects.items() if each == kind]
+
+    async def get(self, kind, namespace, name):
+        return self.objects.get((kind, name))
+
+    async def select(self, kind, *_, **__):
+        return self.all_of(kind)
+
+    async def apply(self, kind, manifest, *subresource):
+        if subresource:
+            self.body["status"] = manifest["status"]
+            return self.body
+        if "nodeSelectr" in str(manifest):
+            raise ApiError(400, "unknown field nodeSelectr")
+        live = manifest | {"metadata": manifest["metadata"] | {"generation": 1}}
+        self.objects[kind, live["metadata"]["name"]] = live
+        return live
+
+    async def record_event(self, *_, **__):
+        pass
+
+    async def stats(self, pod, audience):
+        return self.pod.stats
+
+    async def push(self, pod, audience, document):
+        self.pod.take(document, None)
+
+
+@pytest.fixture
+def refused():
+    cluster = Cluster(speculation=standalone("hf://org/old"))
+    cluster.run(speculation=standalone("hf://org/new"))
+    assert cluster.pod.drafts == ["old", "new"]
+    cluster.run(podTemplate=MISSPELT)
+    return cluster
+
+
+def test_a_refused_template_pauses_a_canary_until_it_is_corrected(refused):
+    status = refused.body["status"]
+    assert {each["reason"] for each in status["conditions"]} == {"ChildRefused"}
+    assert (refused.pod.drafts, status["readyReplicas"]) == (["old"], 1)
+    refused.run(podTemplate=None)
+    assert refused.pod.drafts == ["old", "new"]
+
+
+def test_a_canary_can_be_aborted_while_the_template_is_refused(refused):
+    command = commands.Command("abort", refused.body["status"]["rollout"]["revision"])
+    refused.body["metadata"]["annotations"] = {commands.ANNOTATION: command.encode()}
+    refused.run()
+    assert refused.body["status"]["rollout"]["reason"] == "DraftAborted"
+
+
+def test_a_refused_target_leaves_the_running_one_its_config_map():
+    cluster = Cluster(replicas=0)
+    del cluster.objects[PODS, "a"]
+    cluster.run(model={"source": "hf://org/other"}, podTemplate=MISSPELT)
+    assert len(cluster.all_of(CONFIG_MAPS)) == 2
+
+
+@pytest.mark.parametrize(("tuning", "seconds"), [(60, SETTINGS.scrape_interval), (3, 3)])
+def test_pods_are_read_at_the_shorter_of_the_two_intervals(tuning, seconds):
+    assert Cluster(tuning={"intervalSeconds": tuning}).run() == seconds
