@@ -286,6 +286,9 @@ spec:
                       rule: self.enabled || (self.minMatchWindow == 1 && self.maxMatchWindow == 12 &&
                         self.minBreadth == 1 && self.maxBreadth == 10 && self.branchLength == 18 && self.capacity
                         == 1000000 && self.scope == 'shared')
+                    - fieldPath: .capacity
+                      message: capacity has no effect while scope is request
+                      rule: self.scope == 'shared' || self.capacity == 1000000
                     properties:
                       enabled:
                         description: Whether guesses from earlier text join a draft model's tree.
@@ -322,7 +325,8 @@ spec:
                         type: integer
                         default: 18
                       capacity:
-                        description: Tokens of earlier outputs that are kept. The oldest go first.
+                        description: Tokens of earlier outputs that are kept, under the scope shared.
+                          The oldest go first.
                         maximum: 100000000
                         minimum: 256
                         type: integer
@@ -382,6 +386,14 @@ spec:
                 - fieldPath: .steps
                   message: steps must not fall
                   rule: self.steps.isSorted()
+                - fieldPath: .steps
+                  message: minTokens, maxSlowdownPercent and onInconclusive have no effect while steps
+                    is empty
+                  rule: size(self.steps) > 0 || (self.minTokens == 2000 && self.maxSlowdownPercent ==
+                    5 && self.onInconclusive == 'Hold')
+                - fieldPath: .timeoutSeconds
+                  message: timeoutSeconds below 600 has no effect while steps is empty
+                  rule: size(self.steps) > 0 || self.timeoutSeconds >= 600
                 default:
                   steps:
                   - 25
@@ -417,7 +429,8 @@ spec:
                     type: integer
                     default: 5
                   timeoutSeconds:
-                    description: A step with no verdict after this long is inconclusive.
+                    description: A step with no verdict after this long is inconclusive. A draft that
+                      has not loaded after this long, and at least ten minutes, has failed.
                     maximum: 2592000
                     minimum: 1
                     type: integer
@@ -628,6 +641,16 @@ spec:
                   metadata:
                     description: Labels and annotations.
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .labels
+                      message: only the operator may set specdecode.dev/deployment, specdecode.dev/group,
+                        apps.kubernetes.io/pod-index
+                      rule: '!has(self.labels) || !(''specdecode.dev/deployment'' in self.labels || ''specdecode.dev/group''
+                        in self.labels || ''apps.kubernetes.io/pod-index'' in self.labels)'
+                    - fieldPath: .annotations
+                      message: only the operator may set specdecode.dev/target-revision, specdecode.dev/template-revision
+                      rule: '!has(self.annotations) || !(''specdecode.dev/target-revision'' in self.annotations
+                        || ''specdecode.dev/template-revision'' in self.annotations)'
                     properties:
                       labels:
                         description: Added to each pod.
@@ -781,7 +804,8 @@ spec:
                     description: The draft that new pods start with.
                     type: string
                   candidate:
-                    description: The draft that is being tried, or that was rolled back.
+                    description: The draft that is being tried, or that was rolled back. If it has the
+                      stable draft's source, the settings that differ follow in brackets.
                     type: string
                   step:
                     description: The entry of spec.rollout.steps that is under way, from 1. Absent while

@@ -89,7 +89,8 @@ def transcript():
 def start_with(transcript):
     def start(source):
         deployed = Deployed("upgrades")
-        deployed.edit(**AS_AT_FIRST | {"rollout": {"steps": []}}, speculation=drafting(source))
+        at_once = {"rollout": {"steps": [], "minTokens": None}}
+        deployed.edit(**AS_AT_FIRST | at_once, speculation=drafting(source))
         deployed.wait_for("Progressing", "Reconciled")
         deployed.edit(**AS_AT_FIRST)
         deployed.wait_for("Progressing", "Reconciled")

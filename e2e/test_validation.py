@@ -30,6 +30,10 @@ def on_gpus(limit, **fields):
     return layout(**fields) | {"device": "cuda", "resources": {"limits": {"nvidia.com/gpu": limit}}}
 
 
+def pods(**metadata):
+    return {"podTemplate": {"metadata": metadata}}
+
+
 def overlap(**fields):
     return layout(expert=2) | {"overlap": fields}
 
@@ -60,6 +64,7 @@ def overlap(**fields):
         (speculation(draftTokens=65), "spec.speculation.draftTokens: .*64"),
         (speculation(ngram={"minMatchWindow": 13}), "ngram.minMatchWindow: .*must not exceed"),
         (speculation(ngram={"minBreadth": 11}), "ngram.minBreadth: .*must not exceed"),
+        (speculation(ngram={"scope": "request", "capacity": 300}), "capacity: .*no effect"),
         ({"tuning": {"mode": "Sometimes"}}, "spec.tuning.mode: Unsupported"),
         (layout(tensor=2, expert=3, nodes=4), r"6 ranks \(tensor 2 x expert 3\) .* among 4 nodes"),
         (layout(nodes=2), "spec.parallelism.nodes: .*1 ranks .* among 2 nodes"),
@@ -76,6 +81,9 @@ def overlap(**fields):
         ({"rollout": {"steps": [50, 25]}}, "spec.rollout.steps: .*must not fall"),
         ({"rollout": {"steps": [0]}}, r"spec.rollout.steps\[0\]: Invalid"),
         ({"rollout": {"onInconclusive": "Wait"}}, "spec.rollout.onInconclusive: Unsupported"),
+        ({"rollout": {"steps": [], "minTokens": 5}}, "spec.rollout.steps: .*minTokens.* no effect"),
+        ({"rollout": {"steps": [], "timeoutSeconds": 5}}, "timeoutSeconds: .*no effect"),
+        (pods(labels={"specdecode.dev/group": "a"}), "metadata.labels: .*only the operator"),
         ({"deterministic": False}, "spec.deterministic: .*needs the device cuda"),
         ({"disruptionBudget": {"enabled": False, "maxUnavailable": "50%"}}, "enabled: .*no effect"),
         (overlap(mode="Always", minTokens=1), "spec.overlap.minTokens: Invalid"),
@@ -117,7 +125,7 @@ def test_only_the_source_is_required():
         on_gpus("4", tensor=2, expert=4, nodes=2, dispatcher="Mooncake", networkPolicy=False),
         overlap(mode="Always", minTokens=2, tokenDistributionThreshold=0),
         {"device": "cuda", "deterministic": False, "disruptionBudget": {"maxUnavailable": "50%"}},
-        {"rollout": {"steps": [], "maxSlowdownPercent": 0}, "tuning": {"mode": "Recommend"}},
+        {"rollout": {"steps": [], "timeoutSeconds": 900}, "tuning": {"mode": "Recommend"}},
         {"tuning": {"mode": "Fixed"}, "maxSurge": "25%", "resources": {"limits": {"cpu": "0.5"}}},
     ],
 )

@@ -15,6 +15,7 @@ from specdecode_control import verdict, wire
 from specdecode_control.drafts import Algorithm, Draft, Drafts
 from specdecode_operator import _canaries
 from specdecode_operator._api.commands import PHASES_FOR, Command, Verb
+from specdecode_operator._api.operations import LEAST_SECONDS_TO_LOAD
 from specdecode_operator._api.resource import Resource, describe_draft
 from specdecode_operator._api.sources import claims_of
 from specdecode_operator._api.status import ComparisonStatus, RolloutStatus
@@ -22,7 +23,6 @@ from specdecode_operator._fleet import Fleet
 from specdecode_operator._trial import Trial
 
 _SHORTEST_LULL_SECONDS = 15
-_LEAST_SECONDS_TO_LOAD = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +178,7 @@ class _Attempt:
 
     def _failure(self, state: RolloutStatus) -> str | None:
         pods, candidate = state.pods or {}, self.resource.draft
-        seconds = max(self.resource.spec.rollout.timeout_seconds, _LEAST_SECONDS_TO_LOAD)
+        seconds = max(self.resource.spec.rollout.timeout_seconds, LEAST_SECONDS_TO_LOAD)
         return (
             _canaries.failure(pods, self._goal(state), self.fleet)
             or _canaries.missing_claim(candidate, self.fleet)

@@ -41,5 +41,8 @@ def _amended(stable: Draft, wanted: Draft) -> Draft:
     if all(
         each.algorithm is not Algorithm.NONE and each.ngram.enabled for each in (stable, wanted)
     ):
-        return replace(stable, ngram=replace(stable.ngram, scope=wanted.ngram.scope))
+        scope = wanted.ngram.scope
+        # Only the shared scope may have a capacity other than the default.
+        capacity = (stable if scope == "shared" else wanted).ngram.capacity
+        return replace(stable, ngram=replace(stable.ngram, scope=scope, capacity=capacity))
     return stable

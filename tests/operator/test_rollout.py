@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from operator_objects import standalone
-from specdecode_control.drafts import NO_DRAFTS, Drafts
+from specdecode_control.drafts import NO_DRAFTS, Drafts, NgramSettings
 from specdecode_control.policy import Overlap
 from specdecode_operator._pods import Finding
 from specdecode_operator._rollout import needed_claims
@@ -344,3 +344,24 @@ def test_two_drafts_of_one_source_are_told_apart(algorithm, settings, apart):
     world.edit(speculation={"algorithm": algorithm, "draft": {"source": source} | settings})
     assert (world.run().rollout.stable, world.rollout.candidate) == (source, f"{source} ({apart})")
     assert any(f"({apart}) against {source}" in event.message for event in world.events)
+
+
+def test_a_stable_draft_that_takes_the_request_scope_drops_its_capacity():
+    world = Steered(speculation=draft("good", ngram={"capacity": 300}))
+    world.edit(speculation=draft("missing", ngram={"scope": "request"}))
+    assert world.run().stored.drafts.stable.ngram == NgramSettings(scope="request")
+
+
+@pytest.mark.parametrize(
+    ("rules", "reason"),
+    [
+        ({}, "DraftSlower"),
+        ({"maxSlowdownPercent": 1000}, "Promoted"),
+        ({"minTokens": 10**9}, "Comparing"),
+    ],
+)
+def test_the_verdict_follows_the_specs_rules(rules, reason):
+    world = upgrading("good", "slow", rollout=RULES | rules)
+    started = world.run().rollout.start_time
+    assert started == world.rollout.pods["a"]
+    assert world.run(40, CHAT).rollout.reason == reason

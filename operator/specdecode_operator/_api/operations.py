@@ -6,6 +6,7 @@ from pydantic import Field
 
 from specdecode_operator._api.schema import MAX_INT32, ApiModel, CountOrPercent, Rule
 
+LEAST_SECONDS_TO_LOAD = 600
 _A_DAY = 24 * 60 * 60
 
 
@@ -26,7 +27,8 @@ class RolloutSpec(ApiModel):
     max_slowdown_percent: int = Field(5, ge=0, le=1000)
     """How much more time per token a candidate may take than the stable draft."""
     timeout_seconds: int = Field(600, ge=1, le=30 * _A_DAY)
-    """A step with no verdict after this long is inconclusive."""
+    """A step with no verdict after this long is inconclusive. A draft that has not loaded after
+    this long, and at least ten minutes, has failed."""
     on_inconclusive: Literal["Hold", "Promote", "Rollback"] = "Hold"
     """Hold goes on comparing until there is a verdict, or a user decides."""
 
@@ -39,12 +41,22 @@ class DisruptionBudget(ApiModel):
     no node that runs a replica can be drained."""
 
 
+_ROLLOUT = RolloutSpec()
+
 CheckedRollout = Annotated[
     RolloutSpec,
+    Rule("self.steps.isSorted()", "steps must not fall", ".steps"),
     Rule(
-        "self.steps.isSorted()",
-        "steps must not fall",
+        f"size(self.steps) > 0 || (self.minTokens == {_ROLLOUT.min_tokens}"
+        f" && self.maxSlowdownPercent == {_ROLLOUT.max_slowdown_percent}"
+        f" && self.onInconclusive == {_ROLLOUT.on_inconclusive!r})",
+        "minTokens, maxSlowdownPercent and onInconclusive have no effect while steps is empty",
         ".steps",
+    ),
+    Rule(
+        f"size(self.steps) > 0 || self.timeoutSeconds >= {LEAST_SECONDS_TO_LOAD}",
+        f"timeoutSeconds below {LEAST_SECONDS_TO_LOAD} has no effect while steps is empty",
+        ".timeoutSeconds",
     ),
 ]
 

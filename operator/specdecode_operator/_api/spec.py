@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from specdecode_operator._api import names
 from specdecode_operator._api.operations import (
     CheckedDisruptionBudget,
     CheckedRollout,
@@ -86,8 +87,24 @@ class PodMetadata(ApiModel):
     """Added to each pod."""
 
 
+def _reserved(field: str, *keys: str) -> Rule:
+    is_set = " || ".join(f"{key!r} in self.{field}" for key in keys)
+    return Rule(
+        f"!has(self.{field}) || !({is_set})",
+        f"only the operator may set {', '.join(keys)}",
+        f".{field}",
+    )
+
+
+CheckedPodMetadata = Annotated[
+    PodMetadata,
+    _reserved("labels", names.OWNER_LABEL, names.GROUP_LABEL, names.INDEX_LABEL),
+    _reserved("annotations", names.TARGET_ANNOTATION, names.TEMPLATE_ANNOTATION),
+]
+
+
 class PodTemplate(ApiModel):
-    metadata: PodMetadata | None = None
+    metadata: CheckedPodMetadata | None = None
     """Labels and annotations."""
     spec: FreeForm | None = None
     """Part of a pod's spec. The server's container is named runtime."""

@@ -41,7 +41,7 @@ class Ngram(ApiModel):
     capacity: int = Field(
         _NGRAM.capacity, ge=drafts.MIN_NGRAM_CAPACITY, le=drafts.MAX_NGRAM_CAPACITY
     )
-    """Tokens of earlier outputs that are kept. The oldest go first."""
+    """Tokens of earlier outputs that are kept, under the scope shared. The oldest go first."""
     scope: Literal["shared", "request"] = _NGRAM.scope
     """With request, a request drafts from its own text alone."""
 
@@ -80,6 +80,11 @@ class Speculation(ApiModel):
             _at_most("minMatchWindow", "maxMatchWindow"),
             _at_most("minBreadth", "maxBreadth"),
             _no_settings_unless_enabled(),
+            Rule(
+                f"self.scope == 'shared' || self.capacity == {_NGRAM.capacity}",
+                "capacity has no effect while scope is request",
+                ".capacity",
+            ),
         ]
         | None
     ) = None
