@@ -20,6 +20,8 @@ from specdecode_operator._settings import Settings
 from specdecode_operator._telemetry import Summary, Telemetry
 
 _WORKERS = 16
+_PORT = 8080
+_METRICS_API_PORT = 8443
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +30,7 @@ class Options:
     identity: str
     namespaces: Sequence[str]
     """Empty for all."""
-    port: int
     metrics_api_tls: Path | None
-    metrics_api_port: int
 
 
 async def run(settings: Settings, options: Options) -> None:
@@ -77,13 +77,11 @@ class _Operator:
 
     async def work(self) -> None:
         options = self._options
-        async with serving(self._telemetry.app(), options.port), asyncio.TaskGroup() as group:
+        async with serving(self._telemetry.app(), _PORT), asyncio.TaskGroup() as group:
             group.create_task(self._lease.lead(self._act))
             if tls := options.metrics_api_tls:
                 kube = _kube.Kube(self._client)
-                group.create_task(
-                    metrics_api.run(kube, options.namespaces, tls, options.metrics_api_port)
-                )
+                group.create_task(metrics_api.run(kube, options.namespaces, tls, _METRICS_API_PORT))
 
     async def _act(self) -> None:
         """Each term starts with no memory, since another operator may have acted in between."""

@@ -53,12 +53,10 @@ def _run(
     scrape_interval: Annotated[
         float, typer.Option(min=1, help="Seconds between readings of the pods' statistics.")
     ] = 5,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="For /healthz and /metrics.")] = 8080,
     metrics_api_tls: Annotated[
         Path | None,
         typer.Option(help="Serve the custom-metrics API, with this folder's tls.crt and tls.key."),
     ] = None,
-    metrics_api_port: Annotated[int, typer.Option(min=1, max=65535, help="Its port.")] = 8443,
 ) -> None:
     """Reconcile the resources until stopped."""
     # A container's first process ignores SIGTERM until it has a handler, and kopf's comes late.
@@ -84,9 +82,7 @@ def _run(
         lease=(namespace, lease),
         identity=identity,
         namespaces=watch_namespace or [],
-        port=port,
         metrics_api_tls=metrics_api_tls,
-        metrics_api_port=metrics_api_port,
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)

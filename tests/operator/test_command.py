@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,9 @@ import pytest
 import yaml
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from specdecode_operator import _process, cli
+from specdecode_operator._settings import PodDefaults, Settings, SigningKey
 
 COMMAND = Path(sys.executable).with_name("specdecode-operator")
 RUN = ("run", "--cpu-image=a", "--cuda-image=b", "--namespace=c", "--lease=d", "--identity=e")
@@ -38,10 +42,46 @@ def test_a_bad_signing_key_is_named(tmp_path, monkeypatch, content, cause):
     assert cause in result.stderr
 
 
-def test_a_bad_tls_secret_is_named(tmp_path):
-    key = tmp_path / "key.pem"
+@pytest.fixture
+def key(tmp_path):
     form = Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()
-    key.write_bytes(Ed25519PrivateKey.generate().private_bytes(*form))
+    (tmp_path / "key.pem").write_bytes(Ed25519PrivateKey.generate().private_bytes(*form))
+    return tmp_path / "key.pem"
+
+
+def test_a_bad_tls_secret_is_named(tmp_path, key):
     result = run(*RUN, f"--signing-key={key}", f"--metrics-api-tls={tmp_path}")
     assert result.returncode == 2
     assert "tls.crt" in result.stderr
+
+
+def test_each_flag_reaches_the_operator(key, monkeypatch):
+    started = []
+
+    async def start(*arguments):
+        started.extend(arguments)
+
+    flags = (
+        f"--signing-key={key}",
+        "--cache-claim=team=models",
+        "--runtime-env=A=b=c",
+        "--roll-on-upgrade",
+        "--watch-namespace=team",
+        "--scrape-interval=9",
+    )
+    monkeypatch.setattr(_process, "run", start)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["operator", *RUN, *flags])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    pods = PodDefaults(
+        images={"cpu": "a", "cuda": "b"},
+        cache_claims={"team": "models"},
+        env={"A": "b=c"},
+        roll_on_upgrade=True,
+        operator_namespace="c",
+    )
+    assert started == [
+        Settings(pods=pods, signing_key=SigningKey.read(key), scrape_interval=9),
+        _process.Options(lease=("c", "d"), identity="e", namespaces=["team"], metrics_api_tls=None),
+    ]
