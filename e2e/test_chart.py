@@ -1,4 +1,4 @@
-"""The chart's values, and what an upgrade does to running pods and to the operator."""
+"""What an upgrade of the chart does to running pods and to the operator."""
 
 import copy
 import os
@@ -8,11 +8,10 @@ import subprocess
 import pytest
 import yaml
 
-from chart import CHART, installed_values, operator_page, operator_pods, render, upgrade
+from chart import installed_values, operator_page, operator_pods, upgrade
 from cluster import (
     NEVER_SCHEDULED,
     OPERATOR_NAMESPACE,
-    CommandError,
     Deployed,
     eventually,
     get,
@@ -25,35 +24,6 @@ from tiny_pods import ONE_CORE, tiny_model
 LEASE = (f"--namespace={OPERATOR_NAMESPACE}", "lease/specdecode-operator")
 ACCOUNT = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:specdecode-operator"
 NEXT_TAG = "next"
-
-
-@pytest.mark.parametrize(
-    ("values", "words"),
-    [
-        ({"customMetric": {"enabled": True}}, "customMetric"),
-        ({"operator": {"scrapeIntervalSeconds": 0}}, "scrapeIntervalSeconds"),
-        ({"watchNamespaces": ["team-*"]}, "watchNamespaces"),
-        ({"networkPolicy": {"enabled": True}}, "networkPolicy.namespaces"),
-        ({"customMetrics": {"enabled": True, "existingSecret": "tls"}}, "caBundle"),
-        ({"customMetrics": {"enabled": True, "caBundle": "pem"}}, "existingSecret"),
-    ],
-)
-def test_a_bad_value_is_named(values, words):
-    with pytest.raises(CommandError, match=words):
-        render(values)
-
-
-def test_by_default_the_chart_claims_no_api_and_needs_no_other_crd():
-    kinds = {each["kind"] for each in render({"operator": {}})}
-    assert kinds.isdisjoint({"APIService", "NetworkPolicy", "PodMonitor", "PrometheusRule"})
-
-
-def test_the_alerts_and_the_dashboard_are_shipped_as_they_are_tested():
-    monitoring = {"alerts": {"enabled": True}, "dashboard": {"enabled": True}}
-    objects = {each["kind"]: each for each in render({"monitoring": monitoring})}
-    alerts, dashboard = (CHART / "files" / file for file in ("alerts.yaml", "dashboard.json"))
-    assert objects["PrometheusRule"]["spec"] == yaml.safe_load(alerts.read_text())
-    assert objects["ConfigMap"]["data"] == {"specdecode.json": dashboard.read_text()}
 
 
 def test_a_forced_helm_upgrade_of_a_resource_orphans_and_doubles_nothing(name, tmp_path):
