@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -52,12 +53,53 @@ def test_each_target_has_its_own_config_map(model):
 
 def test_model_settings_become_flags():
     model = {"source": "pvc://models/llama", "servedName": "big", "contextLength": 512}
+    model |= {"dtype": "float16", "quantization": "int8"}
     assert {
         "--model-path=file:///mnt/claims/models/llama",
         "--served-model-name=big",
         "--context-length=512",
+        "--dtype=float16",
+        "--quantization=int8",
+        "--device=cpu",
         "--admin-audience=team/chat",
     } <= set(container(model=model)["args"])
+
+
+def test_settings_of_the_pods_reach_the_deployment():
+    requests, annotations = {"cpu": "250m"}, {"team": "a"}
+    subject = resource(
+        image="mine",
+        resources={"requests": requests},
+        podTemplate={"metadata": {"annotations": annotations}},
+        maxSurge="50%",
+        maxUnavailable=2,
+    )
+    defaults = replace(DEFAULTS, env={"A": "b"})
+    spec = children.deployment(subject, pod_template(subject, defaults, set()), 1)["spec"]
+    (runtime,) = spec["template"]["spec"]["containers"]
+    assert (runtime["image"], runtime["resources"]) == ("mine", {"requests": requests})
+    assert by_name(runtime["env"])["A"]["value"] == "b"
+    assert annotations.items() <= spec["template"]["metadata"]["annotations"].items()
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": "50%", "maxUnavailable": 2}
+
+
+@pytest.mark.parametrize(
+    "ngram",
+    [
+        {"enabled": False},
+        {"scope": "request"},
+        {"minMatchWindow": 2, "maxMatchWindow": 3, "branchLength": 4, "capacity": 300},
+        {"minBreadth": 5, "maxBreadth": 6},
+    ],
+)
+def test_settings_of_the_draft_reach_the_config_map(ngram):
+    draft = {"source": "hf://a/b", "quantization": "none", "multiLayer": True}
+    draft["tokenMap"] = "file:///map.pt"
+    subject = resource(speculation={"algorithm": "eagle", "draft": draft, "ngram": ngram})
+    data = children.config_map(subject, subject.drafting, "key")["data"]
+    stored = json.loads(data["drafts.json"])["stable"]
+    assert ngram.items() <= stored.pop("ngram").items()
+    assert stored == draft | {"algorithm": "EAGLE"}
 
 
 @pytest.mark.parametrize(
@@ -96,8 +138,10 @@ def test_the_layout_becomes_flags():
 
 
 def test_overlap_is_in_the_policy_and_not_in_the_pod_template():
-    spec = {"parallelism": {"expert": 2}, "overlap": {"mode": "Always", "minTokens": 16}}
-    assert resource(**spec).drafting.policy.overlap == Overlap(min_tokens=16)
+    overlap = {"mode": "Always", "minTokens": 16, "tokenDistributionThreshold": 0.25}
+    spec = {"parallelism": {"expert": 2}, "overlap": overlap}
+    expected = Overlap(min_tokens=16, token_distribution_threshold=0.25)
+    assert resource(**spec).drafting.policy.overlap == expected
     assert resource(**spec | {"overlap": {"mode": "Never"}}).drafting.policy.overlap is None
     assert resource().drafting.policy.overlap is None
     assert template(**spec) == template(parallelism={"expert": 2})

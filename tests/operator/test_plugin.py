@@ -1,21 +1,31 @@
-"""The plugin's view. The e2e tests run its commands through kubectl."""
+"""The plugin's view and flags. The e2e tests run its commands through a real kubectl."""
 
+import json
+import subprocess
+import sys
+import time
+
+import pytest
 from rich.console import Console
 
 from operator_objects import standalone
+from specdecode_operator.plugin import main
 from specdecode_operator.plugin._view import render
 from steered import COPYING, Steered
 
 
-def shown(status, events=()):
-    body = {
-        "metadata": {"namespace": "team", "name": "chat", "generation": 2},
+def body_with(status):
+    return {
+        "metadata": {"namespace": "team", "name": "chat", "uid": "1", "generation": 2},
         "spec": {"replicas": 2, "model": {"source": "hf://org/target"}},
         "status": status,
     }
+
+
+def shown(status, events=()):
     console = Console(width=200, color_system=None)
     with console.capture() as captured:
-        console.print(render(body, events))
+        console.print(render(body_with(status), events))
     return [" ".join(line.split()) for line in captured.get().splitlines()]
 
 
@@ -39,3 +49,46 @@ def test_a_resource_that_the_operator_has_not_seen_says_so():
 def test_a_message_cannot_steer_the_terminal():
     event = {"lastTimestamp": "now", "reason": "Odd", "message": "[/red]\x1b[2J"}
     assert "Events now Odd: [/red] [2J" in shown({}, [event])
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    """Each pause moves the rollout to its next phase. Gives the exit code, calls and pauses."""
+
+    def run(arguments, *phases):
+        calls, pauses = [], []
+
+        def kubectl(command, **_):
+            calls.append(command)
+            rollout = {"phase": phases[len(pauses)], "revision": "r"}
+            body = body_with({"observedGeneration": 2, "rollout": rollout})
+            reply = {"items": []} if "events" in command else body
+            return subprocess.CompletedProcess(command, 0, json.dumps(reply).encode())
+
+        monkeypatch.setattr(subprocess, "run", kubectl)
+        monkeypatch.setattr(time, "sleep", pauses.append)
+        monkeypatch.setattr(sys, "argv", ["plugin", *arguments.split(), "chat"])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, calls, pauses
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["status", "watch --until-done", "retry --timeout=0"])
+def test_kubectl_gets_its_flags(plugin, command):
+    flags = ["--namespace=team", "--context=far", "--kubeconfig=file"]
+    _, calls, _ = plugin(" ".join([command, *flags]), "RolledBack")
+    assert {tuple(call[1:4]) for call in calls} == {tuple(flags)}
+
+
+@pytest.mark.parametrize(("end", "code"), [("Stable", 0), ("RolledBack", 1)])
+def test_watch_reads_at_its_interval_and_ends_with_the_rollout(plugin, end, code):
+    ended, _, pauses = plugin("watch --until-done --interval=7", "Progressing", "Held", end)
+    assert (ended, pauses) == (code, [7, 7])
+
+
+def test_a_command_that_times_out_is_left_for_the_operator(plugin):
+    complaint, calls, _ = plugin("abort --timeout=0", "Held")
+    assert "it will abort chat once it runs" in complaint
+    assert any("annotate" in call for call in calls)

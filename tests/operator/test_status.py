@@ -36,6 +36,16 @@ def test_a_serving_resource_is_ready_and_shows_its_acceptance():
     assert status.speculation.acceptance_by_position == [0.9, 0.6]
 
 
+def test_status_says_where_and_how_it_serves_and_since_when():
+    status = status_of(resource())
+    assert (status.url, status.kernels) == ("http://chat.team.svc:8000", "reference")
+    assert status.selector == "specdecode.dev/deployment=chat,apps.kubernetes.io/pod-index=0"
+    fixed = status_of(resource(status.to_json(), tuning={"mode": "Fixed"}), now=LATER)
+    assert (status.tuning.mode, status.tuning.last_change_time) == ("Auto", NOW)
+    assert (fixed.tuning.mode, fixed.tuning.last_change_time) == ("Fixed", LATER)
+    assert [each.last_transition_time for each in fixed.conditions] == 3 * [NOW]
+
+
 def test_acceptance_is_absent_until_measured():
     assert status_of(resource()).speculation.to_json() == {"algorithm": "NGRAM"}
 

@@ -10,6 +10,7 @@ STATUS = {
     "conditions": [{"type": "Ready", "status": "False", "reason": "Unschedulable"}],
     "rollout": {"phase": "Held"},
     "speculation": {"speedup": 1.5},
+    "readyReplicas": 1,
 }
 RESOURCES = {
     ("team", "chat"): Summary.of({"spec": {"replicas": 2}, "status": STATUS}),
@@ -38,6 +39,7 @@ def test_resources_are_told_of_by_the_leader_alone_and_nothing_unknown_as_zero()
         f'rollout_phase{{{chat},phase="Held"}} 1.0',
         f"speedup_ratio{{{chat}}} 1.5",
         f"replicas{{{chat}}} 2.0",
+        f"ready_replicas{{{chat}}} 1.0",
         'replicas{deployment="new",namespace="team"} 1.0',
     }
     assert not samples(Telemetry(lambda: None, RESOURCES), "specdecode_resource_")
@@ -51,7 +53,21 @@ def test_a_failed_pass_is_counted_and_still_fails():
     asyncio.run(telemetry.measure(asyncio.sleep(0)))
     with pytest.raises(ConnectionError):
         asyncio.run(telemetry.measure(fail()))
-    counts = {"reconciles_total 2.0", "reconcile_errors_total 1.0"}
+    counts = {
+        "reconciles_total 2.0",
+        "reconcile_errors_total 1.0",
+        "reconcile_duration_seconds_count 2.0",
+        "leader 0.0",
+    }
+    assert counts <= samples(telemetry, "specdecode_operator_")
+
+
+def test_the_leader_tells_of_its_queue_and_its_requests():
+    queue = WorkQueue(None)
+    queue.add(("team", "chat"))
+    telemetry = Telemetry(lambda: queue, {})
+    telemetry.count_reply("GET", 404)
+    counts = {"leader 1.0", "queue_depth 1.0", 'api_requests_total{code="404",method="GET"} 1.0'}
     assert counts <= samples(telemetry, "specdecode_operator_")
 
 
