@@ -148,9 +148,10 @@ def test_a_pod_whose_scrape_fails_is_unknown_and_never_zero(pki):
     assert cluster.selectors == ["a=b,specdecode.dev/deployment"]
 
 
-def test_one_pod_can_be_asked_for(pki):
-    cluster = Cluster(pki, a="specdecode_kv_cache_usage_ratio 0.25\n", b=500)
-    path = f"{ROOT}/namespaces/team/pods/{{}}/specdecode_kv_cache_usage_ratio"
+@pytest.mark.parametrize("name", ["requests_waiting", "kv_cache_usage_ratio"])
+def test_one_pod_can_be_asked_for(pki, name):
+    cluster = Cluster(pki, a=f"specdecode_{name} 0.25\n", b=500)
+    path = f"{ROOT}/namespaces/team/pods/{{}}/specdecode_{name}"
     assert values(cluster.get(path.format("a"))) == {"a": "250m"}
     assert cluster.get(path.format("b")).status_code == 404
 

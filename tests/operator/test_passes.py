@@ -6,7 +6,14 @@ import pytest
 
 from operator_objects import standalone
 from specdecode_operator._api import commands
-from specdecode_operator._kube import CONFIG_MAPS, DEPLOYMENTS, PODS, RESOURCES, ApiError
+from specdecode_operator._kube import (
+    CONFIG_MAPS,
+    DEPLOYMENTS,
+    DISRUPTION_BUDGETS,
+    PODS,
+    RESOURCES,
+    ApiError,
+)
 from specdecode_operator._manifests.children import stored_drafting
 from specdecode_operator._reconcile import Reconciler
 from specdecode_operator._settings import PodDefaults, Settings, SigningKey
@@ -60,6 +67,9 @@ class Cluster:
         self.objects[kind, live["metadata"]["name"]] = live
         return live
 
+    async def delete(self, kind, namespace, name):
+        del self.objects[kind, name]
+
     async def record_event(self, *_, **__):
         pass
 
@@ -104,3 +114,10 @@ def test_a_refused_target_leaves_the_running_one_its_config_map():
 @pytest.mark.parametrize(("tuning", "seconds"), [(60, SETTINGS.scrape_interval), (3, 3)])
 def test_pods_are_read_at_the_shorter_of_the_two_intervals(tuning, seconds):
     assert Cluster(tuning={"intervalSeconds": tuning}).run() == seconds
+
+
+def test_the_disruption_budget_can_be_turned_off():
+    cluster = Cluster()
+    assert cluster.all_of(DISRUPTION_BUDGETS)
+    cluster.run(disruptionBudget={"enabled": False})
+    assert not cluster.all_of(DISRUPTION_BUDGETS)
