@@ -110,7 +110,7 @@ class _Subject:
         self.evidence = self.evidence.after(window)
         sizes = Counter[int]()
         for cost in window.costs:
-            if not (cost.prefill or cost.catch_up):
+            if cost.only_decodes:
                 sizes[cost.batch_size] += cost.count
         if sizes:
             self.rounds += 1
@@ -172,7 +172,7 @@ class Tuner:
                     usual[draft] = choice
                 if change and (draft == base.stable or window.costs):
                     where = f" on {kind}" if len(kinds) > 1 else ""
-                    changes.append(f"{describe_draft(draft)}{where}: {change}")
+                    changes.append(f"{describe_draft(draft, beside=base.stable)}{where}: {change}")
         return Choices(stable=base.stable, usual=usual, by_hardware=by_hardware, changes=changes)
 
     def _read(self, fleet: Fleet, interval: float, clock: float) -> list[tuple[Stats, Stats]]:
