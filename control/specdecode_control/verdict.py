@@ -103,7 +103,7 @@ def _efforts(costs: Iterable[StepCost]) -> _ByBand:
             )
         }
         for cost in costs
-        if not (cost.prefill or cost.catch_up) and cost.batch_size > 0
+        if cost.only_decodes and cost.batch_size > 0
     )
 
 
