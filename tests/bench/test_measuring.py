@@ -1,15 +1,19 @@
 import asyncio
 import json
+import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from servers import Server
-from specdecode_runtime.bench import BenchError, Target, Workload, measure, summarize
+from specdecode_runtime import bench
+from specdecode_runtime.bench import BenchError, Prompt, Target, Workload, measure, summarize
 from specdecode_runtime.cli import app
-from specdecode_runtime.prompts import Prompt, user_message
+from specdecode_runtime.prompts import user_message
 from tiny_models import write_model
 
 LONG = "A prompt that fills several pages of the prefix cache."
@@ -123,3 +127,38 @@ def test_a_targets_extra_body_joins_its_requests(plainer):
     target = Target("other", plainer.url, model="any", extra_body={"repeat_penalty": 1.0})
     asyncio.run(measure([target], Workload(prompts=PROMPTS[:1])))
     assert {body["repeat_penalty"] for _, body in plainer.seen} == {1.0}
+
+
+def test_the_commands_flags_shape_its_requests(plainer, tmp_path):
+    (tmp_path / "prompts").write_text('{"prompt": "a"}')
+    flags = "--model=m --flush-path=flush --streams=2 --rounds=2 --max-tokens=9 --temperature=0.5"
+    flags += f" --seed=70 --ignore-eos --url={plainer.url} --prompts={tmp_path}/prompts"
+    assert CliRunner().invoke(app, f"bench {flags}").exit_code == 0
+    paths, bodies = zip(*plainer.seen[-6:], strict=True)
+    assert paths == ("/flush", "/v1/chat/completions", "/v1/chat/completions") * 2
+    asked = [body for body in bodies if body]
+    assert sorted(body["seed"] for body in asked) == [70, 71, 72, 73]
+    expected = {"model": "m", "max_tokens": 9, "temperature": 0.5, "ignore_eos": True}
+    assert all(body.items() >= expected.items() for body in asked)
+
+
+def test_the_command_gives_up_on_a_silent_server_and_counts_its_keys(tmp_path):
+    (tmp_path / "prompts").write_text('{"prompt": "a"}')
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        command = f"bench --url=127.0.0.1:{silent.getsockname()[1]} --prompts={tmp_path}/prompts"
+        assert "ReadTimeout" in CliRunner().invoke(app, f"{command} --timeout=0.1").stderr
+        two_keys = CliRunner().invoke(app, command, env={"SPECDECODE_API_KEY": "a b"})
+    assert "once for each of 1 URLs" in two_keys.stderr
+
+
+@pytest.mark.parametrize("empty", [{"prompts": []}, {"streams": 0}, {"rounds": 0}])
+def test_a_workload_without_work_is_refused(plainer, empty):
+    with pytest.raises(BenchError, match="at least one"):
+        asyncio.run(measure([Target("a", plainer.url)], Workload(**{"prompts": PROMPTS} | empty)))
+
+
+def test_the_exported_names_are_those_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    rows = re.findall(r"^\| (`.*?) \|", page.partition("### From Python")[2], re.MULTILINE)
+    listed = {name: getattr(bench, name) for name in re.findall(r"`(\w+)", " ".join(rows))}
+    assert listed.keys() == set(bench.__all__)

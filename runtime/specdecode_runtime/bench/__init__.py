@@ -1,18 +1,23 @@
 """Measures and compares OpenAI-compatible servers. It needs no extra.
 
+workload = Workload(prompts=read_prompts(Path("prompts.jsonl")))
 results = asyncio.run(measure([Target("plain", url_a), Target("draft", url_b)], workload))
 speed_up = summarize(results).overall["draft"].decode_speedup.median
 """
 
-from specdecode_runtime.bench.client import BenchError, Target
+from specdecode_runtime.bench.client import BenchError, Reply, Target
 from specdecode_runtime.bench.report import print_summary
 from specdecode_runtime.bench.runs import Results, Run, Workload, measure
 from specdecode_runtime.bench.summary import Figures, Ratio, Summary, summarize
+from specdecode_runtime.prompts import Prompt, PromptFileError, read_prompts
 
 __all__ = [
     "BenchError",
     "Figures",
+    "Prompt",
+    "PromptFileError",
     "Ratio",
+    "Reply",
     "Results",
     "Run",
     "Summary",
@@ -20,5 +25,6 @@ __all__ = [
     "Workload",
     "measure",
     "print_summary",
+    "read_prompts",
     "summarize",
 ]

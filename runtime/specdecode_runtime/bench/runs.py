@@ -97,6 +97,8 @@ def _check(targets: Sequence[Target], workload: Workload) -> None:
     names = [target.name for target in targets]
     if not names or len(set(names)) < len(names):
         raise BenchError(f"give one target or more, each with a name of its own, not {names}")
+    if min(len(workload.prompts), workload.streams, workload.rounds) < 1:
+        raise BenchError("a workload needs at least one prompt, one stream and one round")
     for prompt in workload.prompts:
         if workload.raw and prompt.text is None:
             raise BenchError(f"line {prompt.line} is a conversation, which --raw cannot send")

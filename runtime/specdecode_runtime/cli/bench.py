@@ -11,8 +11,16 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import BadParameter, Exit, Option, echo
 
-from specdecode_runtime.bench import BenchError, Target, Workload, measure, print_summary, summarize
-from specdecode_runtime.prompts import PromptFileError, read_prompts
+from specdecode_runtime.bench import (
+    BenchError,
+    PromptFileError,
+    Target,
+    Workload,
+    measure,
+    print_summary,
+    read_prompts,
+    summarize,
+)
 
 _NAMED_URL = re.compile(r"([^=/]+)=(.+)")
 
@@ -34,7 +42,7 @@ def bench(
     streams: Annotated[int, Option(min=1, help="Requests that run at once.")] = Workload.streams,
     rounds: Annotated[int, Option(min=1, help="Passes over the file.")] = Workload.rounds,
     max_tokens: Annotated[int, Option(min=1, help="For each answer.")] = Workload.max_tokens,
-    temperature: Annotated[float, Option(min=0)] = Workload.temperature,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = Workload.temperature,
     seed: Annotated[int, Option(help="Paired requests get the same seed.")] = Workload.seed,
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Runs every answer to --max-tokens.")
