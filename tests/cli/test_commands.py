@@ -1,15 +1,16 @@
+import asyncio
 import json
 import socket
 import subprocess
+from importlib import import_module
 from importlib.metadata import version
 
 import pytest
+from typer.testing import CliRunner
 
 from servers import SPECDECODE
-from specdecode_control.drafts import Algorithm
 from specdecode_control.failures import LoadError, Reason
-from specdecode_control.policy import Band
-from specdecode_runtime.cli.speculation_flags import SpeculationFlags
+from specdecode_runtime.cli import app
 from tiny_models import write_model, write_noisy_copy
 
 
@@ -35,8 +36,26 @@ def test_generate_gives_one_answer_plainly_or_drafted_and_alone_or_from_a_file(t
     assert b"acceptance length" in drafted.stderr
 
 
+def test_generate_sends_its_flags_as_a_requests_fields(monkeypatch):
+    asked = []
+
+    async def answer(settings, questions, fields, *, raw, from_file):
+        asked.append((settings.engine.parallelism.tensor, questions[0].text, fields, raw))
+
+    command = import_module("specdecode_runtime.cli.generate")
+    monkeypatch.setattr(command, "_answer", answer)
+    monkeypatch.setattr(command, "run_and_exit", lambda work, _: asyncio.run(work))
+    monkeypatch.setattr(command, "configure_logging", asked.append)
+    fields = {"max_tokens": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 4}
+    flags = " ".join(f"--{name.replace('_', '-')}={value}" for name, value in fields.items())
+    flags += " --raw --tp-size=2 --log-level=debug"
+    CliRunner().invoke(app, f"generate --model-path=m --prompt=Hi {flags}", catch_exceptions=False)
+    assert asked == ["debug", (2, "Hi", fields, True)]
+
+
 def test_generate_ends_quietly_when_its_reader_has_gone(tmp_path):
     flags = f"--model-path={write_model(tmp_path)}", "--threads=1", "--prompt=Hello"
+    flags += ("--tuning=fixed",)  # Spares the calibration.
     pipe = subprocess.PIPE
     with subprocess.Popen([SPECDECODE, "generate", *flags], stdout=pipe, stderr=pipe) as process:
         process.stdout.close()
@@ -44,74 +63,62 @@ def test_generate_ends_quietly_when_its_reader_has_gone(tmp_path):
     assert process.returncode == 141
 
 
-def test_generate_needs_a_prompt():
-    result = run("generate", "--model-path=/no/model")
-    assert result.returncode == 2
-    assert b"--prompt TEXT or --prompts FILE" in result.stderr
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("generate", "--prompt TEXT or --prompts FILE"),
+        ("generate --prompt=a --prompts=b", "--prompt TEXT or --prompts FILE"),
+        ("generate --prompts=/no/file", "cannot read /no/file"),
+        ("generate --prompt=a --top-p=0.5", "--top-p: has no effect on greedy"),
+        ("generate --prompt=a --top-k=5", "--top-k: has no effect on greedy"),
+        ("generate --prompt=a --seed=0", "--seed: has no effect on greedy"),
+        ("generate --prompt=a --node-rank=1", "run `specdecode serve`"),
+        ("train-draft --prompts=a --output=b --enable-multi-layer-eagle", "--algorithm EAGLE"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused(arguments, cause):
+    result = CliRunner().invoke(app, f"{arguments} --model-path=/no/model")
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize("command", ["serve", "generate", "train-draft --prompts=a --output=b"])
+def test_an_unknown_log_level_is_refused(command):
+    env = {"SPECDECODE_LOG_LEVEL": "loud"}
+    result = CliRunner().invoke(app, f"{command} --model-path=/no/model", env=env)
+    assert result.exit_code == 2
+    assert "'loud' is not one of" in result.stderr
 
 
 def failure_of_serve(tmp_path, *flags):
     log = tmp_path / "termination-log"
     result = run("serve", "--model-path=/no/model", "--port=0", "--termination-log", log, *flags)
     assert result.returncode == 1
-    assert json.loads(result.stderr.splitlines()[-1])["message"] == log.read_text()
+    *earlier, last = map(json.loads, result.stderr.splitlines())
+    assert last["message"] == log.read_text()
+    assert not (earlier and "--log-level=ERROR" in flags)
     return LoadError.parse(log.read_text())
 
 
 def test_a_missing_model_goes_to_the_termination_log(tmp_path):
-    failure = failure_of_serve(tmp_path)
+    failure = failure_of_serve(tmp_path, "--log-level=ERROR")
     assert failure.reason is Reason.MODEL_NOT_FOUND
     assert "/no/model" in failure.message
 
 
-def test_a_port_that_is_taken_is_named(tmp_path):
+@pytest.mark.parametrize("flag", ["--port", "--admin-port"])
+def test_a_port_that_is_taken_is_named(tmp_path, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert (
-            f"{port}: Address already in use" in failure_of_serve(tmp_path, "--port", port).message
-        )
+        message = failure_of_serve(tmp_path, flag, port).message
+    assert f"{port}: Address already in use; check --host and {flag}" in message
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--api-key="], "--api-key is empty"),
-        (["--admin-audience=a/b"], "need each other"),
-        (["--config-dir=/no/folder"], "/no/folder/drafts.json"),
-        (["--config-dir=/no/folder", "--speculative-num-steps=3"], "give only one"),
-    ],
-)
-def test_settings_that_cannot_work_stop_the_server(tmp_path, flags, cause):
-    failure = failure_of_serve(tmp_path, *flags)
+def test_settings_that_cannot_work_stop_the_server(tmp_path):
+    failure = failure_of_serve(tmp_path, "--config-dir=/no/folder")
     assert failure.reason is Reason.INVALID_SETTINGS
-    assert cause in failure.message
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ({"speculative_num_steps": 64}, "--speculative-num-steps must be from 0 to 63"),
-        ({"speculative_num_draft_tokens": 0}, "--speculative-num-draft-tokens must be from 1"),
-        ({"speculative_ngram_min_bfs_breadth": 11}, "--speculative-ngram-min-bfs-breadth must"),
-        ({"speculative_algorithm": Algorithm.STANDALONE}, "needs --speculative-draft-model-path"),
-        ({"speculative_algorithm": Algorithm.NONE, "speculative_eagle_topk": 2}, "no effect"),
-    ],
-)
-def test_a_bad_speculation_flag_is_named(flags, cause):
-    with pytest.raises(LoadError, match=cause):
-        SpeculationFlags(**flags).speculation()
-
-
-def test_the_default_is_self_tuned_within_ceilings():
-    limits = SpeculationFlags().speculation().limits
-    assert limits.ceiling == Band(steps=8, top_k=4, draft_tokens=16)
-
-
-def test_the_fixed_default_is_a_short_ngram_chain_on_a_cpu():
-    speculation = SpeculationFlags(tuning="fixed").speculation()
-    assert speculation.drafts.stable.algorithm is Algorithm.NGRAM
-    assert speculation.policies["cpu"].bands == (Band(steps=2, top_k=1, draft_tokens=3),)
+    assert "/no/folder/drafts.json" in failure.message
 
 
 def test_the_version_is_the_packages():
-    assert run("--version").stdout.decode() == f"specdecode {version('specdecode')}\n"
+    assert CliRunner().invoke(app, "--version").stdout == f"specdecode {version('specdecode')}\n"

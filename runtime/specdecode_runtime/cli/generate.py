@@ -1,7 +1,6 @@
 """`specdecode generate`."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -11,10 +10,11 @@ from typer import BadParameter, Option, echo
 
 from specdecode_control.failures import LoadError, Reason
 from specdecode_runtime.cli.api_process import run_and_exit
+from specdecode_runtime.cli.log_flag import LogLevel
 from specdecode_runtime.cli.model_flags import ModelFlags
 from specdecode_runtime.cli.parallel_flags import ParallelFlags
 from specdecode_runtime.cli.speculation_flags import SpeculationFlags
-from specdecode_runtime.logs import LEVEL_VARIABLE, configure_logging
+from specdecode_runtime.logs import configure_logging
 from specdecode_runtime.prompts import Prompt, PromptFileError, read_prompts, user_message
 from specdecode_runtime.server.settings import ModelSettings
 
@@ -38,10 +38,15 @@ def generate(
     model: ModelFlags,
     speculation: SpeculationFlags,
     parallel: ParallelFlags,
+    log_level: LogLevel = "warning",
 ) -> None:
     """Answer a prompt, or a file of them, without a server."""
     if parallel.node_rank:
         raise BadParameter("on the other nodes, run `specdecode serve`", param_hint="--node-rank")
+    for flag, value in (("--top-p", top_p), ("--top-k", top_k), ("--seed", seed)):
+        if value is not None and not temperature:
+            problem = "has no effect on greedy decoding; give a --temperature above 0"
+            raise BadParameter(problem, param_hint=flag)
     questions = _questions(prompt, prompts)
     fields = {
         "max_tokens": max_tokens,
@@ -60,7 +65,7 @@ def generate(
         )
         await _answer(parallel.applied_to(settings), questions, fields, raw=raw, from_file=prompts)
 
-    configure_logging(os.getenv(LEVEL_VARIABLE, "warning"))
+    configure_logging(log_level)
     run_and_exit(work(), lambda failure: echo(failure, err=True))
 
 

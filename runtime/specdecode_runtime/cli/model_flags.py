@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from specdecode_control.failures import LoadError, Reason
 from specdecode_runtime.engine.config import EngineConfig
 
 
@@ -39,7 +40,8 @@ class ModelFlags:
         ),
     ] = False
     threads: Annotated[
-        int | None, Option(min=1, max=1024, help="CPU threads.  [default: the container's cores]")
+        int | None,
+        Option(min=1, max=1024, help="CPU threads of a rank.  [default: its share of the cores]"),
     ] = None
     max_running_requests: Annotated[int, Option(min=1, help="The most sequences in a batch.")] = (
         EngineConfig.max_running_requests
@@ -69,6 +71,9 @@ class ModelFlags:
     ] = False
 
     def engine_config(self) -> EngineConfig:
+        if self.disable_cuda_graph and self.device == "cpu":
+            problem = "--disable-cuda-graph has no effect with --device cpu, which has no graphs"
+            raise LoadError(Reason.INVALID_SETTINGS, problem)
         return EngineConfig(
             folder=Path(self.model_path),
             dtype=self.dtype,

@@ -1,7 +1,7 @@
 """The flags that spread a model over ranks and nodes."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -35,11 +35,22 @@ class ParallelFlags:
         bool, Option("--enable-two-batch-overlap", help="Computes while other tokens travel.")
     ] = False
     tbo_min_tokens: Annotated[
-        int, Option(min=2, max=MAX_OVERLAP_TOKENS, help="The fewest tokens that a rank splits.")
-    ] = Overlap.min_tokens
+        int | None,
+        Option(
+            min=2,
+            max=MAX_OVERLAP_TOKENS,
+            help=f"The fewest tokens that a rank splits.  [default: {Overlap.min_tokens}]",
+        ),
+    ] = None
     tbo_token_distribution_threshold: Annotated[
-        float, Option(min=0, max=0.5, help="A smaller half makes the split fall inside a prompt.")
-    ] = Overlap.token_distribution_threshold
+        float | None,
+        Option(
+            min=0,
+            max=0.5,
+            help="A smaller half makes the split fall inside a prompt.  "
+            f"[default: {Overlap.token_distribution_threshold}]",
+        ),
+    ] = None
 
     def applied_to(self, settings: ModelSettings) -> ModelSettings:
         try:
@@ -66,12 +77,13 @@ class ParallelFlags:
         )
 
     def _overlap(self) -> Overlap | None:
-        overlap = Overlap(
-            min_tokens=self.tbo_min_tokens,
-            token_distribution_threshold=self.tbo_token_distribution_threshold,
-        )
-        if not self.enable_two_batch_overlap and overlap != Overlap():
+        values: dict[str, Any] = {
+            "min_tokens": self.tbo_min_tokens,
+            "token_distribution_threshold": self.tbo_token_distribution_threshold,
+        }
+        given = {name: value for name, value in values.items() if value is not None}
+        if given and not self.enable_two_batch_overlap:
             raise ValueError("the --tbo flags have no effect without --enable-two-batch-overlap")
         if self.enable_two_batch_overlap and self.ep_size == 1:
             raise ValueError("--enable-two-batch-overlap needs an --ep-size above 1")
-        return overlap if self.enable_two_batch_overlap else None
+        return Overlap(**given) if self.enable_two_batch_overlap else None

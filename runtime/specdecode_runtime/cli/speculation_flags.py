@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -26,8 +26,14 @@ _FLAG_OF_FIELD = {
 }
 
 
+def _ngram_option(meaning: str, default: object) -> Any:
+    return Option(help=f"{meaning}  [default: {default}]")
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpeculationFlags:
+    """None stands for a flag that was left out, so that one without an effect can be refused."""
+
     speculative_algorithm: Annotated[
         Algorithm | None,
         Option(case_sensitive=False, help="[default: NGRAM, or STANDALONE with a draft model]"),
@@ -59,33 +65,46 @@ class SpeculationFlags:
         Option(help="The most nodes, counting the root.  [default: up to 16]"),
     ] = None
     speculative_ngram_min_match_window_size: Annotated[
-        int, Option(help="The shortest match that is drafted from.")
-    ] = NgramSettings.min_match_window
+        int | None,
+        _ngram_option("The shortest match that is drafted from.", NgramSettings.min_match_window),
+    ] = None
     speculative_ngram_max_match_window_size: Annotated[
-        int, Option(help="The longest match that is looked for.")
-    ] = NgramSettings.max_match_window
+        int | None,
+        _ngram_option("The longest match that is looked for.", NgramSettings.max_match_window),
+    ] = None
     speculative_ngram_min_bfs_breadth: Annotated[
-        int, Option(help="Children that a node may have after the longest match.")
-    ] = NgramSettings.min_breadth
-    speculative_ngram_max_bfs_breadth: Annotated[
-        int, Option(help="Children that a node may have after the shortest match.")
-    ] = NgramSettings.max_breadth
-    speculative_ngram_branch_length: Annotated[
-        int, Option(help="The most tokens drafted along one branch.")
-    ] = NgramSettings.branch_length
-    speculative_ngram_capacity: Annotated[
-        int, Option(help="Tokens of earlier outputs that are kept.")
-    ] = NgramSettings.capacity
-    speculative_ngram_scope: Annotated[
-        Literal["shared", "request"],
-        Option(help="With request, a request drafts from its own text alone."),
-    ] = NgramSettings.scope
-    tuning: Annotated[
-        Literal["auto", "fixed"],
-        Option(
-            case_sensitive=False, help="auto takes the three sizes as ceilings, fixed as values."
+        int | None,
+        _ngram_option(
+            "Children that a node may have after the longest match.", NgramSettings.min_breadth
         ),
-    ] = "auto"
+    ] = None
+    speculative_ngram_max_bfs_breadth: Annotated[
+        int | None,
+        _ngram_option(
+            "Children that a node may have after the shortest match.", NgramSettings.max_breadth
+        ),
+    ] = None
+    speculative_ngram_branch_length: Annotated[
+        int | None,
+        _ngram_option("The most tokens drafted along one branch.", NgramSettings.branch_length),
+    ] = None
+    speculative_ngram_capacity: Annotated[
+        int | None,
+        _ngram_option("Tokens of earlier outputs that are kept.", NgramSettings.capacity),
+    ] = None
+    speculative_ngram_scope: Annotated[
+        Literal["shared", "request"] | None,
+        _ngram_option(
+            "With request, a request drafts from its own text alone.", NgramSettings.scope
+        ),
+    ] = None
+    tuning: Annotated[
+        Literal["auto", "fixed"] | None,
+        Option(
+            case_sensitive=False,
+            help="auto takes the three sizes as ceilings, fixed as values.  [default: auto]",
+        ),
+    ] = None
 
     def speculation(self) -> Speculation:
         size = {
@@ -96,7 +115,7 @@ class SpeculationFlags:
         try:
             draft = self._draft()
             limits, policies = None, {"cpu": NO_SPECULATION, "cuda": NO_SPECULATION}
-            if self.tuning == "auto":
+            if self.tuning != "fixed":
                 limits = Limits(ceiling=tuning_ceiling(draft, **size))
             else:
                 policies["cpu"] = fixed_policy(draft, "cpu", **size)
@@ -108,21 +127,36 @@ class SpeculationFlags:
 
     def _draft(self) -> Draft:
         source = self.speculative_draft_model_path
-        usual = Algorithm.STANDALONE if source else Algorithm.NGRAM
+        usual = Algorithm.NGRAM if source is None else Algorithm.STANDALONE
+        algorithm = self.speculative_algorithm or usual
         return Draft(
-            algorithm=self.speculative_algorithm or usual,
+            algorithm=algorithm,
             source=source,
             quantization=self.speculative_draft_model_quantization,
             multi_layer=self.enable_multi_layer_eagle,
             token_map=self.speculative_token_map,
-            ngram=NgramSettings(
-                enabled=not self.no_speculative_ngram,
-                min_match_window=self.speculative_ngram_min_match_window_size,
-                max_match_window=self.speculative_ngram_max_match_window_size,
-                min_breadth=self.speculative_ngram_min_bfs_breadth,
-                max_breadth=self.speculative_ngram_max_bfs_breadth,
-                branch_length=self.speculative_ngram_branch_length,
-                capacity=self.speculative_ngram_capacity,
-                scope=self.speculative_ngram_scope,
-            ),
+            ngram=self._ngram(algorithm),
         )
+
+    def _ngram(self, algorithm: Algorithm) -> NgramSettings:
+        values: dict[str, Any] = {
+            "min_match_window": self.speculative_ngram_min_match_window_size,
+            "max_match_window": self.speculative_ngram_max_match_window_size,
+            "min_breadth": self.speculative_ngram_min_bfs_breadth,
+            "max_breadth": self.speculative_ngram_max_bfs_breadth,
+            "branch_length": self.speculative_ngram_branch_length,
+            "capacity": self.speculative_ngram_capacity,
+            "scope": self.speculative_ngram_scope,
+        }
+        given = {name: value for name, value in values.items() if value is not None}
+        if given and (self.no_speculative_ngram or algorithm is Algorithm.NONE):
+            cause = "--no-speculative-ngram" if self.no_speculative_ngram else "the algorithm NONE"
+            problem = f"the --speculative-ngram flags have no effect with {cause}"
+            raise LoadError(Reason.INVALID_SETTINGS, problem)
+        if "capacity" in given and self.speculative_ngram_scope == "request":
+            raise LoadError(
+                Reason.INVALID_SETTINGS,
+                "--speculative-ngram-capacity has no effect with --speculative-ngram-scope "
+                "request, which keeps no earlier outputs",
+            )
+        return NgramSettings(enabled=not self.no_speculative_ngram, **given)

@@ -1,6 +1,5 @@
 """`specdecode train-draft`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,8 +7,9 @@ from typer import BadParameter, Option, echo
 
 from specdecode_control.drafts import Algorithm
 from specdecode_control.failures import LoadError
+from specdecode_runtime.cli.log_flag import LogLevel
 from specdecode_runtime.cli.model_flags import ModelFlags
-from specdecode_runtime.logs import LEVEL_VARIABLE, configure_logging
+from specdecode_runtime.logs import configure_logging
 from specdecode_runtime.prompts import PromptFileError
 from specdecode_runtime.training.settings import TrainingError, TrainingSettings
 
@@ -57,6 +57,7 @@ def train_draft(
         int, Option(min=0, max=2**32, help="Of the split, the order and the weights.")
     ] = _DEFAULT.seed,
     model: ModelFlags,
+    log_level: LogLevel = "warning",
 ) -> None:
     """Train an EAGLE, EAGLE-3 or multi-layer draft on the target's own answers."""
     if enable_multi_layer_eagle and algorithm != "EAGLE":
@@ -82,7 +83,7 @@ def train_draft(
         resume=resume,
         keep_work=keep_work,
     )
-    configure_logging(os.getenv(LEVEL_VARIABLE, "warning"))
+    configure_logging(log_level)
     try:
         report = run.train_draft(settings, model.engine_config())
     except (LoadError, OSError, PromptFileError, TrainingError) as error:

@@ -42,6 +42,8 @@ async def load_model(settings: ModelSettings) -> Model:
             replace(settings.engine, folder=folder, eos_token_ids=eos),
             watchdog_timeout=settings.watchdog_timeout,
         )
+        if engine.info.device == "cpu" and not settings.engine.cuda_graphs:
+            _log.warning("--disable-cuda-graph has no effect, since --device auto found no GPU")
         await _start_speculation(engine, settings.speculation)
         await tokenizer  # Its loading would disturb the calibration.
         tuner, limits = None, settings.speculation.limits
