@@ -113,9 +113,13 @@ class TestAPodWhoseDraftIsMissing:
         for headers in (users_key, signed(self.KEY, "a/b"), signed(Ed25519PrivateKey.generate())):
             assert pod.admin.get("/stats", headers=headers).status_code == 401
 
-    def test_without_a_tokenizer_text_is_refused(self, pod):
-        with pytest.raises(openai.BadRequestError, match="--skip-tokenizer-init"):
-            pod.complete("text")
+    @pytest.mark.parametrize(
+        ("field", "value"),
+        [("prompt", "text"), ("stop", "."), ("echo", True), ("skip_special_tokens", False)],
+    )
+    def test_without_a_tokenizer_text_is_refused(self, pod, field, value):
+        with pytest.raises(openai.BadRequestError, match=f"{field}: .*--skip-tokenizer-init"):
+            pod.complete(**{"prompt": [5]} | {field: value})
 
     def test_draining_turns_readiness_off_and_serves_on(self, pod):
         assert pod.http.get("/ready").status_code == 200

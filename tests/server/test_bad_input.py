@@ -38,6 +38,8 @@ BAD_FIELDS = [
     ({"logit_bias": {"-1": 1}}, "logit_bias", "outside the vocabulary"),
     ({"logit_bias": {"word": 1}}, "logit_bias.word", "integer"),
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    ({"logprobs_after_temperature": True}, "logprobs_after_temperature", "needs logprobs"),
+    ({"chat_template_kwargs": {"colour": 1}}, "chat_template_kwargs.colour", "no such variable"),
     ({"best_of": 2}, "best_of", "only 1"),
     ({"store": True}, "store", "only false"),
     ({"temprature": 1}, "temprature", "not supported"),
@@ -73,6 +75,12 @@ def test_a_bad_field_gets_a_400_that_names_it(server, fields, param, cause):
     assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
     assert refusal.value.body["message"].startswith(f"{param}: ")
     assert cause in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize("option", ["include_usage", "continuous_usage_stats"])
+def test_stream_options_need_a_stream(server, option):
+    with pytest.raises(openai.BadRequestError, match="stream_options: needs stream"):
+        server.complete(stream_options={option: True})
 
 
 @pytest.mark.parametrize("prompt", ["", [], [[1], []], [VOCAB_SIZE], [1.5], [True], 7])
@@ -166,8 +174,12 @@ class TestAShortContextWithTruncationAndCheckpointDefaults:
         folder = write_model(tmp_path_factory.mktemp("defaults"))
         edit_config(folder, "generation_config.json", top_k=1, eos_token_id=[EOS, 77])
         edit_config(folder, "tokenizer_config.json", chat_template=...)
-        (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-        with Server(folder, "--allow-auto-truncate", "--context-length=32") as server:
+        (folder / "chat_template.jinja").write_text(
+            "Q: {{ messages[0].content }}{{ messages[0].name }}"
+            "{{ messages[0].reasoning_content }}{{ mood }}"
+        )
+        flags = "--allow-auto-truncate", "--context-length=32", "--disable-cuda-graph"
+        with Server(folder, *flags) as server:
             yield server
 
     def test_a_long_prompt_keeps_its_end(self, server):
@@ -190,3 +202,12 @@ class TestAShortContextWithTruncationAndCheckpointDefaults:
 
     def test_a_template_in_a_file_of_its_own_is_used(self, server):
         assert server.chat("abc", max_tokens=1).usage.prompt_tokens == len("Q: abc")
+
+    def test_the_template_gets_its_variables_and_every_field_of_a_message(self, server):
+        message = {"role": "assistant", "content": "a", "name": "bb", "reasoning_content": "cccc"}
+        reply = server.chat([message], chat_template_kwargs={"mood": "cheerful"}, max_tokens=1)
+        assert reply.usage.prompt_tokens == len("Q: abbcccccheerful")
+
+    def test_a_gpu_flag_is_reported_where_no_gpu_was_found(self, server):
+        on_cpu = server.stats().device == "cpu"
+        assert ("--disable-cuda-graph has no effect" in server.log_text()) == on_cpu

@@ -1,11 +1,16 @@
+import asyncio
 import json
 import math
+from itertools import accumulate
+from types import SimpleNamespace
 
 import pydantic
 import pytest
 import torch
 
 from servers import MODEL, token_ids
+from specdecode_runtime.prompts import Prompt, user_message
+from specdecode_runtime.server.offline import Answerer
 from tiny_models import EOS
 
 PROMPT = [40, 50, 60, 70, 80]
@@ -43,6 +48,30 @@ def test_a_stream_adds_up_to_the_whole_reply_and_ends_with_usage(server):
     assert last.choices == []
     assert last.usage.completion_tokens == whole.usage.completion_tokens
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
+
+
+def test_continuous_usage_counts_the_tokens_so_far(server):
+    options = {"continuous_usage_stats": True}
+    chunks = list(server.complete(stream=True, stream_options=options, ignore_eos=True))
+    so_far = accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == list(so_far)
+
+
+def test_token_ids_come_only_when_asked_for(server):
+    assert not hasattr(server.complete(return_token_ids=False).choices[0], "token_ids")
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_without_a_server_raw_text_skips_the_chat_template(raw):
+    class Recording(Answerer):
+        async def _run(self, request, on_text):
+            return type(request).__name__
+
+    model = SimpleNamespace(tokenizer=SimpleNamespace(template="any"))
+    answers = asyncio.run(
+        Recording(model, {}, raw=raw).answer(Prompt(messages=[user_message("a")]))
+    )
+    assert answers == ["CompletionRequest" if raw else "ChatRequest"]
 
 
 def test_a_seed_fixes_the_choices_with_any_drafter(with_and_without_drafts):

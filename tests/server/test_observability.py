@@ -1,9 +1,16 @@
 import contextlib
+import re
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from servers import MODEL, wait_for
+from specdecode_control.stats import Acceptance, StepCost
+from specdecode_runtime.server.metrics import Metrics
 
 
 def scrape(server):
@@ -33,10 +40,69 @@ def test_counters_agree_with_a_requests_usage(server):
         "accepted_tokens_by_position_total": accepted,
         "time_to_first_token_seconds_count": 1,
         "time_per_output_token_seconds_count": 1,
+        "request_duration_seconds_count": 1,
     }
     grown = {name: after[f"specdecode_{name}"] - before[f"specdecode_{name}"] for name in expected}
     assert grown == expected
     assert after["specdecode_drafts_total"] > before["specdecode_drafts_total"]
+
+
+@pytest.fixture
+def busy_metrics(server):
+    """The metrics of an engine in which every figure differs."""
+    step = StepCost(drafter="d", batch_size=1, tokens=1, draft_steps=1, prefill=False)
+    stats = replace(
+        server.stats(),
+        requests_running=2,
+        requests_waiting=3,
+        kv_pages_used=4,
+        kv_pages_total=16,
+        preemptions=5,
+        acceptance={"d": Acceptance(drafts=6, accepted=[[7, 1], [9]])},
+        step_costs=(
+            replace(step, count=10, draft_seconds=11, verify_seconds=12, overlapped=True),
+            replace(step, count=13, prefill=True, verify_seconds=14, communication_seconds=15),
+        ),
+        rank_tokens=(17, 18),
+        expert_tokens=(10, 30, 20, 0),
+    )
+    engine, tuner = SimpleNamespace(stats=stats), SimpleNamespace(speedup=1.5)
+    model = SimpleNamespace(name=MODEL, engine=engine, tuner=tuner)
+    return Metrics(SimpleNamespace(requests_in_flight=1, model=model)).render().decode()
+
+
+def test_each_metric_gives_its_own_figure(busy_metrics):
+    expected = {
+        "requests_in_flight": 1,
+        "requests_running": 2,
+        "requests_waiting": 3,
+        "kv_pages_used": 4,
+        "kv_pages_capacity": 16,
+        "kv_cache_usage_ratio": 0.25,
+        "preemptions_total": 5,
+        'drafts_total{drafter="d"}': 6,
+        'accepted_tokens_by_position_total{drafter="d",position="1"}': 8,
+        'accepted_tokens_by_position_total{drafter="d",position="2"}': 9,
+        "steps_total": 23,
+        "overlapped_steps_total": 10,
+        'step_seconds_total{phase="draft"}': 11,
+        'step_seconds_total{phase="verify"}': 12,
+        'step_seconds_total{phase="prefill"}': 14,
+        "communication_wait_seconds_total": 15,
+        'rank_tokens_total{rank="1"}': 18,
+        'expert_tokens_total{expert="2",rank="1"}': 20,
+        "expert_balance_ratio": 0.75,
+        "estimated_speedup_ratio": 1.5,
+    }
+    given = dict(re.findall(r"^specdecode_(\S+) (\S+)$", busy_metrics, re.MULTILINE))
+    assert {name: float(given[name]) for name in expected} == expected
+
+
+def test_the_docs_list_every_metric_with_its_type(busy_metrics):
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    rows = re.findall(r"^\| (`.*?) \| (\w+) \|", page.partition("## Gateway")[0], re.MULTILINE)
+    listed = {(name, kind) for names, kind in rows for name in re.findall(r"`(\w+)`", names)}
+    assert listed == set(re.findall(r"# TYPE specdecode_(\w+) (\w+)", busy_metrics))
 
 
 def test_the_endpoint_pickers_gauges_follow_the_load(narrow_server):

@@ -53,6 +53,8 @@ def plan_request(
     _check_token_ids(request.logit_bias, model, "logit_bias")
     if request.stop:
         _tokenizer_for("stop", model)
+    if not request.skip_special_tokens:
+        _tokenizer_for("skip_special_tokens", model)
 
     echo, tools = False, None
     if isinstance(request, ChatRequest):
@@ -62,6 +64,8 @@ def plan_request(
     else:
         assert isinstance(request, CompletionRequest)
         prompts, echo = request.prompt, request.echo
+        if echo and request.logprobs is None:  # Then it adds only text.
+            _tokenizer_for("echo", model)
     if _wanted_tokens(request) == 0 and not echo:
         raise invalid(_length_param(request), "must be at least 1, unless echo is set")
 
@@ -110,6 +114,9 @@ def _check_combinations(request: GenerationRequest) -> None:
         raise invalid("max_tokens", "differs from max_completion_tokens; give one of them")
     if isinstance(request, ChatRequest) and request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
+    options = request.stream_options
+    if not request.stream and (options.include_usage or options.continuous_usage_stats):
+        raise invalid("stream_options", "needs stream to be true")
     if request.logprobs_after_temperature and request.alternatives is None:
         raise invalid("logprobs_after_temperature", "needs logprobs")
 
