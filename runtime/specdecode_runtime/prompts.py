@@ -74,7 +74,8 @@ def _parse(line: str, number: int) -> Prompt:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise ValueError(f"is not one JSON object: {problem}") from None
+        advice = "the file must be JSON Lines, with one whole object on each line"
+        raise ValueError(f"is not one JSON object: {problem}; {advice}") from None
     if not isinstance(fields, dict):
         raise ValueError('must be a JSON object, such as {"prompt": "Hello"}')
     try:
@@ -98,8 +99,11 @@ def _parse(line: str, number: int) -> Prompt:
 
 def _conversation(form: str, value: Any) -> tuple[list[dict[str, Any]], tuple[str, ...]]:
     if form == "messages":
-        if not (value and isinstance(value, list) and all(map(_is_message, value))):
-            raise ValueError("messages must be a list of objects, each with a role and content")
+        if not (value and isinstance(value, list)):
+            raise ValueError("messages must be a list that is not empty")
+        for index, message in enumerate(value):
+            if not _is_message(message):
+                raise ValueError(f"messages[{index}] must be an object with a role and content")
         return value, ()
     turns = [value] if form == "prompt" else value
     if not (turns and isinstance(turns, list) and all(t and isinstance(t, str) for t in turns)):
@@ -112,5 +116,5 @@ def _is_message(message: Any) -> bool:
     return (
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
+        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
     )

@@ -40,6 +40,8 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, between, encoding
     ("line", "cause"),
     [
         (b'{"prompt": "cut', "Unterminated string starting at column 12"),
+        (b"[", "must be JSON Lines"),
+        (b'{"messages": [{"role": "user", "tool_calls": null}]}', r"messages\[0\] must"),
         (b'"bare"', "must be a JSON object"),
         (b'{"text": "a"}', "exactly one of prompt, messages and turns, and has text"),
         (b'{"prompt": "a", "turns": ["b"]}', "has prompt, turns"),
