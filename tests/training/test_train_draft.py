@@ -3,6 +3,8 @@ import os
 import random
 import signal
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from specdecode_runtime.cli import app
 from specdecode_runtime.engine.config import EngineConfig
 from specdecode_runtime.prompts import Prompt, user_message
 from specdecode_runtime.server.tokenizer import Tokenizer
+from specdecode_runtime.training import run, trainer, workspace
 from specdecode_runtime.training.answers import Answering
 from specdecode_runtime.training.questions import Asker, split
 from specdecode_runtime.training.run import train_draft
@@ -113,6 +116,42 @@ def test_the_command_writes_the_published_layout(model, settings, algorithm):
     assert len(json.loads((settings.output / "token_map.json").read_text())) == 40
 
 
+def test_every_flag_of_the_command_reaches_the_run(monkeypatch):
+    def stop(settings, config):
+        given.extend((settings, config.page_size))
+        raise TrainingError
+
+    given = []
+    monkeypatch.setattr(run, "train_draft", stop)
+    values = {"prompts": Path("p"), "output": Path("o"), "max_minutes": 2, "max_tokens": 5}
+    values |= {"temperature": 0.5, "steps": 6, "epochs": 7, "batch_tokens": 8}
+    values |= {"learning_rate": 0.25, "draft_vocab_size": 9, "seed": 10}
+    flags = " ".join(f"--{name.replace('_', '-')}={value}" for name, value in values.items())
+    flags += " --algorithm=eagle --enable-multi-layer-eagle --raw --resume --keep-work"
+    CliRunner().invoke(app, f"train-draft --model-path=m --page-size=4 {flags}")
+    values |= dict.fromkeys(("multi_layer", "raw", "resume", "keep_work"), True)
+    assert given == [TrainingSettings(model="m", algorithm=Algorithm.EAGLE, **values), 4]
+
+
+def test_the_learning_rate_and_the_seed_change_the_weights(settings, tmp_path):
+    settings.prompts.write_text("\n".join(f'{{"prompt": "{letter}"}}' for letter in "abc"))
+    weights = set()
+    for number, change in enumerate([{}, {"learning_rate": 0.1}, {"seed": 1}]):
+        output = tmp_path / str(number)
+        train_draft(replace(settings, output=output, max_tokens=4, **change), ENGINE)
+        weights.add((output / "model.safetensors").read_bytes())
+    assert len(weights) == 3
+
+
+def test_answers_are_asked_for_as_the_settings_say(model, settings):
+    settings = replace(settings, raw=True, temperature=0.5, seed=3)
+    asked = Asker(Tokenizer(model, [EOS]), settings, 512).job(
+        0, Prompt(messages=[user_message("ab")])
+    )
+    assert (len(asked.prompt), asked.max_tokens) == (2, settings.max_tokens)
+    assert (asked.sampling.temperature, asked.sampling.seed) == (0.5, 3)
+
+
 def interrupt_at(monkeypatch, owner, method, call):
     real, calls = getattr(owner, method), []
 
@@ -152,8 +191,11 @@ def test_a_run_stopped_in_answering_asks_nothing_twice(settings, monkeypatch):
     assert len(finished) == report.answers == 57
 
 
-@pytest.mark.parametrize("limit", [{"epochs": 2}, {"epochs": 10**6, "max_minutes": 0.2}])
-def test_a_batch_that_never_fills_ends_with_the_epochs_or_the_time(settings, limit):
+@pytest.mark.parametrize("limit", [{"epochs": 2}, {"epochs": 10**6, "max_minutes": 1}])
+def test_a_batch_that_never_fills_ends_with_the_epochs_or_the_time(settings, limit, monkeypatch):
+    marked = interrupt_at(monkeypatch, Student, "mark", None)
+    for module in (trainer, workspace):  # Each sample takes a second.
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(marked)))
     report = train_draft(replace(settings, batch_tokens=10**12, max_tokens=4, **limit), ENGINE)
     assert 0 < report.epochs <= limit["epochs"]
 
