@@ -51,6 +51,8 @@ class NgramSettings(Document):
         require_range("minBreadth", self.min_breadth, 1, self.max_breadth)
         require_range("branchLength", self.branch_length, 1, MAX_BRANCH_LENGTH)
         require_range("capacity", self.capacity, MIN_NGRAM_CAPACITY, MAX_NGRAM_CAPACITY)
+        if self.scope == "request" and self.capacity != NgramSettings.capacity:
+            raise ValueError("capacity has no effect with the scope request, which keeps nothing")
         if not self.enabled and len(_changes(self, NgramSettings())) > 1:
             raise ValueError("n-gram settings have no effect while n-gram drafting is disabled")
 

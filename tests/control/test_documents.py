@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from specdecode_control.drafts import Algorithm, Draft, Drafts
+from specdecode_control.drafts import Algorithm, Draft, Drafts, NgramSettings
 from specdecode_control.failures import LoadError, Reason
 from specdecode_control.policy import Band, Policy, fixed_policy
 from specdecode_control.stats import Acceptance
@@ -37,6 +37,7 @@ def test_drafts_survive_the_wire(draft):
         (Drafts, {"stable": {"algorithm": "STANDALONE"}}, "needs a draft model"),
         (Drafts, {"stable": {"algorithm": "NGRAM", "source": "a/b"}}, "uses no draft model"),
         (Drafts, {"stable": {"algorithm": "NGRAM", "ngram": {"minBreadth": 11}}}, "minBreadth"),
+        (NgramSettings, {"scope": "request", "capacity": 512}, "capacity has no effect"),
     ],
 )
 def test_a_bad_document_is_refused_by_field(kind, document, named):
