@@ -36,6 +36,7 @@ std::vector<std::tuple<std::string, const Ops*>> instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) sets.emplace_back("avx512vnni", &avx512vnni::ops);
     sets.emplace_back("avx512", &avx512::ops);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -87,5 +87,6 @@ struct Ops {
 namespace portable { extern const Ops ops; }
 namespace avx2 { extern const Ops ops; }
 namespace avx512 { extern const Ops ops; }
+namespace avx512vnni { extern const Ops ops; }
 
 }  // namespace specdecode

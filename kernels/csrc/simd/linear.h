@@ -11,7 +11,7 @@ namespace specdecode::ISA {
 
 // Threads take panels in groups. Reading several at once keeps more cache misses in flight.
 constexpr int kGroupPanels = 2;
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 256 * kLanes;  // Wider vectors use up a stream sooner.
 // So many rows stay in the cache, and take long enough that reading the weights again is free.
 constexpr int64_t kBlockRows = 96;
 

@@ -156,7 +156,9 @@ INLINE Ints load_pairs(const int8_t* from) {
 #endif
 
 INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sum) {
-#if defined(__AVX2__)
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVX2__)
   // Given intrinsics, GCC does a tile's multiplications first, and spills its sums to make room.
   Ints products;
   asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
