@@ -9,11 +9,19 @@
 
 namespace specdecode::ISA {
 
-// Threads take panels in groups. Reading several at once keeps more cache misses in flight.
+// Threads take panels in groups, since reading several at once keeps more cache misses in flight.
+// Each comes from its own part of the matrix, so that its stream runs on into the next group.
 constexpr int kGroupPanels = 2;
-constexpr int64_t kPrefetchBytes = 256 * kLanes;  // Wider vectors use up a stream sooner.
 // So many rows stay in the cache, and take long enough that reading the weights again is free.
 constexpr int64_t kBlockRows = 96;
+
+INLINE int64_t group_count(const Matrix& w) { return ceil_div(panel_count(w), kGroupPanels); }
+template <class T> INLINE int64_t panel_gap(const Matrix& w) {
+  return group_count(w) * panel_size<T>(w);
+}
+
+// With a row or two the processor's own prefetcher keeps up, and a longer lead gets in its way.
+constexpr int64_t prefetch_lead(int64_t rows) { return rows <= 2 ? 1024 : 4096; }
 
 struct Tile {
   const Matrix& w;
@@ -40,41 +48,25 @@ INLINE void finish(const Tile& tile, int64_t panel, int row, Vec low, Vec high) 
   write(column + kLanes, high);
 }
 
-// Keeps one stream for each panel ahead of a tile.
 template <class T, int Panels>
-class Prefetcher {
- public:
-  INLINE Prefetcher(const Tile& tile, const T* weights)
-      : at_(tile.ahead), stride_(tile.ahead_stride), panel_bytes_(panel_size<T>(tile.w) * sizeof(T)),
-        panel_end_(reinterpret_cast<const char*>(weights) + panel_bytes_) {}
-
-  INLINE void step() {
-    // What follows a panel is being read already, so its stream goes on in the next group.
-    if (Panels > 1 && __builtin_expect(at_ == panel_end_, 0)) at_ += (Panels - 1) * panel_bytes_;
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      UNROLL for (size_t line = 0; line < kStepSize<T> * sizeof(T); line += 64) {
-        __builtin_prefetch(at_ + p * panel_bytes_ + line, 0, 2);
-      }
+INLINE void prefetch_step(const char* at, int64_t gap) {
+  UNROLL for (int p = 0; p < Panels; ++p) {
+    UNROLL for (size_t line = 0; line < kStepSize<T> * sizeof(T); line += 64) {
+      __builtin_prefetch(at + p * gap * sizeof(T) + line, 0, 2);
     }
-    at_ += stride_;
   }
-
- private:
-  const char* at_;
-  const int64_t stride_, panel_bytes_;
-  const char* const panel_end_;
-};
+}
 
 template <class T, int Rows, int Panels>
 INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows][Panels][2]) {
-  const int64_t inputs = tile.w.inputs, size = panel_size<T>(tile.w);
+  const int64_t inputs = tile.w.inputs, gap = panel_gap<T>(tile.w);
   const float* x = tile.x;
-  Prefetcher<T, Panels> ahead(tile, weights);
+  const char* ahead = tile.ahead;
   Vec sums[Rows][Panels][2] = {};  // indexed only with constants, so that they stay in registers
   for (int64_t i = 0; i < inputs; ++i) {
-    ahead.step();
+    prefetch_step<T, Panels>(ahead, gap);
     Vec low[Panels], high[Panels];
-    UNROLL for (int p = 0; p < Panels; ++p) load_panel(weights + p * size, low[p], high[p]);
+    UNROLL for (int p = 0; p < Panels; ++p) load_panel(weights + p * gap, low[p], high[p]);
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Vec input = splat(x[row]);
       UNROLL for (int p = 0; p < Panels; ++p) {
@@ -82,7 +74,7 @@ INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows
         sums[row][p][1] = multiply_add(input, high[p], sums[row][p][1]);
       }
     }
-    weights += kStepSize<T>, x += Rows;
+    weights += kStepSize<T>, ahead += tile.ahead_stride, x += Rows;
   }
   UNROLL for (int i = 0; i < Rows * Panels; ++i) {
     results[i / Panels][i % Panels][0] = sums[i / Panels][i % Panels][0];
@@ -92,18 +84,18 @@ INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows
 
 template <int Rows, int Panels>
 INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)[Rows][Panels][2]) {
-  const int64_t size = panel_size<int8_t>(tile.w);
+  const int64_t gap = panel_gap<int8_t>(tile.w);
   const float* x = tile.x;
-  Prefetcher<int8_t, Panels> ahead(tile, weights);
+  const char* ahead = tile.ahead;
   for (int64_t left = step_count<int8_t>(tile.w.inputs); left > 0; left -= kBlockInputs / 2) {
     const float* scales = x;
     x += Rows;
     Ints sums[Rows][Panels][2] = {};
     for (const float* end = x + lesser<int64_t>(left, kBlockInputs / 2) * Rows; x < end; x += Rows) {
-      ahead.step();
+      prefetch_step<int8_t, Panels>(ahead, gap);
       Ints low[Panels], high[Panels];
       UNROLL for (int p = 0; p < Panels; ++p) {
-        low[p] = load_pairs(weights + p * size), high[p] = load_pairs(weights + p * size + kPanelWidth);
+        low[p] = load_pairs(weights + p * gap), high[p] = load_pairs(weights + p * gap + kPanelWidth);
       }
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints input = read<int32_t>(x + row) + Ints{};
@@ -112,7 +104,7 @@ INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)
           sums[row][p][1] = multiply_add_pairs(input, high[p], sums[row][p][1]);
         }
       }
-      weights += kStepSize<int8_t>;
+      weights += kStepSize<int8_t>, ahead += tile.ahead_stride;
     }
     UNROLL for (int i = 0; i < Rows * Panels; ++i) {
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -130,7 +122,7 @@ void multiply_tile(const Tile& tile) {
   add_products(tile, static_cast<const T*>(tile.w.data) + tile.panel * panel_size<T>(tile.w), results);
   for (int i = 0; i < Rows * Panels; ++i) {
     const Vec* result = results[i / Panels][i % Panels];
-    finish(tile, tile.panel + i % Panels, i / Panels, result[0], result[1]);
+    finish(tile, tile.panel + i % Panels * group_count(tile.w), i / Panels, result[0], result[1]);
   }
 }
 
@@ -145,12 +137,10 @@ void multiply_group(Tile tile, int rows, int panels) {
   }
   for (int p = 0; p < panels; ++p) {
     multiply_tile<T, Rows, 1>(tile);
-    tile.panel += 1;
-    tile.ahead += panel_size<T>(tile.w) * sizeof(T);
+    tile.panel += group_count(tile.w);
+    tile.ahead += panel_gap<T>(tile.w) * sizeof(T);
   }
 }
-
-INLINE int64_t group_count(const Matrix& w) { return ceil_div(panel_count(w), kGroupPanels); }
 
 // All rows by one group of panels.
 template <class T>
@@ -158,19 +148,19 @@ void multiply_rows(const Matrix& w, int64_t group, const Tiling& tiling, const f
                    const float* residual, float* out) {
   constexpr int64_t kStepBytes = kStepSize<T> * sizeof(T);
   const int64_t steps = step_count<T>(w.inputs);
-  const int64_t panel = group * kGroupPanels, panel_bytes = steps * kStepBytes;
-  const int panels = lesser<int64_t>(kGroupPanels, panel_count(w) - panel);
-  const char* weights = static_cast<const char*>(w.data) + panel * panel_bytes;
+  const int64_t panel_bytes = steps * kStepBytes;
+  const int panels = ceil_div(panel_count(w) - group, group_count(w));
+  const char* weights = static_cast<const char*>(w.data) + group * panel_bytes;
   for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
     // A lone tile prefetches just ahead of itself. Several each fetch a share of the next
     // group, so that memory stays busy while they work on this one from the cache.
     const int64_t stride = ceil_div(kStepBytes, tiling.tiles);
-    const char* ahead = tiling.tiles == 1 ? weights + kPrefetchBytes
-                                          : weights + kGroupPanels * panel_bytes +
+    const char* ahead = tiling.tiles == 1 ? weights + prefetch_lead(tiling.rows)
+                                          : weights + panel_bytes +
                                                 lesser(tile * stride, kStepBytes - stride) * steps;
     const int64_t first = tiling.first_row(tile), at = first * w.outputs;
     multiply_group<T>({w, staged + first * staged_width<T>(w.inputs),
-                       residual ? residual + at : nullptr, out + at, panel, ahead, stride},
+                       residual ? residual + at : nullptr, out + at, group, ahead, stride},
                       tiling.first_row(tile + 1) - first, panels);
   }
 }
