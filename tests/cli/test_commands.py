@@ -2,6 +2,7 @@ import asyncio
 import json
 import socket
 import subprocess
+import sys
 from importlib import import_module
 from importlib.metadata import version
 
@@ -44,7 +45,7 @@ def test_generate_sends_its_flags_as_a_requests_fields(monkeypatch):
 
     command = import_module("specdecode_runtime.cli.generate")
     monkeypatch.setattr(command, "_answer", answer)
-    monkeypatch.setattr(command, "run_and_exit", lambda work, _: asyncio.run(work))
+    monkeypatch.setattr(command, "run_and_exit", lambda work, _: asyncio.run(work()))
     monkeypatch.setattr(command, "configure_logging", asked.append)
     fields = {"max_tokens": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 4}
     flags = " ".join(f"--{name.replace('_', '-')}={value}" for name, value in fields.items())
@@ -118,6 +119,17 @@ def test_settings_that_cannot_work_stop_the_server(tmp_path):
     failure = failure_of_serve(tmp_path, "--config-dir=/no/folder")
     assert failure.reason is Reason.INVALID_SETTINGS
     assert "/no/folder/drafts.json" in failure.message
+
+
+@pytest.mark.parametrize("command", ["serve --port=0", "generate --prompt=Hi"])
+def test_a_bare_install_names_the_extra_and_nothing_else(command):
+    bare = "import sys; sys.modules.update(uvloop=None, starlette=None, torch=None); "
+    bare += "from specdecode_runtime.cli import main; main()"
+    arguments = [sys.executable, "-c", bare, *command.split(), "--model-path=/no/model"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    [line] = result.stderr.splitlines()
+    assert line.endswith("Install specdecode with its runtime extra.")
+    assert result.returncode == 1
 
 
 def test_the_version_is_the_packages():

@@ -3,8 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from specdecode_control.failures import LoadError
 from specdecode_runtime.engine.client import EngineDeadError
@@ -13,14 +13,14 @@ _INTERRUPTED = 130
 _OUTPUT_CLOSED = 141
 
 
-def run_and_exit(work: Coroutine[Any, Any, None], report: Callable[[str], None]) -> NoReturn:
+def run_and_exit(work: Callable[[], Awaitable[None]], report: Callable[[str], None]) -> NoReturn:
     """`report` gets the cause of a failure."""
     import uvloop
 
     _keep_torch_out()
     status = 0
     try:
-        uvloop.new_event_loop().run_until_complete(work)
+        uvloop.new_event_loop().run_until_complete(work())
     except (LoadError, EngineDeadError) as error:
         report(str(error))
         status = 1

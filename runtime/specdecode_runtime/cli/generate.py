@@ -66,7 +66,7 @@ def generate(
         await _answer(parallel.applied_to(settings), questions, fields, raw=raw, from_file=prompts)
 
     configure_logging(log_level)
-    run_and_exit(work(), lambda failure: echo(failure, err=True))
+    run_and_exit(work, lambda failure: echo(failure, err=True))
 
 
 def _questions(prompt: str | None, file: Path | None) -> list[Prompt]:

@@ -48,4 +48,4 @@ def serve(
                 _log.error("cannot write the termination log: %s", error)
 
     configure_logging(log_level)
-    run_and_exit(work(), report)
+    run_and_exit(work, report)
