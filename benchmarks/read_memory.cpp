@@ -15,14 +15,14 @@ using Line = uint64_t __attribute__((vector_size(64)));
 volatile uint64_t sink;
 
 // Several streams at once, and prefetching, can each keep more cache misses in flight.
-template <int Streams, int Ahead>
+template <int Streams, int Ahead, int Locality = 2>
 void read_lines(const Line* lines, size_t count) {
   const size_t length = count / Streams;
   uint64_t sum = 0;
   for (size_t i = 0; i < length; ++i) {
     for (int stream = 0; stream < Streams; ++stream) {
       const Line* line = lines + stream * length + i;
-      if (Ahead) __builtin_prefetch(line + Ahead, 0, 2);
+      if (Ahead) __builtin_prefetch(line + Ahead, 0, Locality);
       sum += (*line)[0];  // One word brings the whole cache line.
     }
   }
@@ -42,7 +42,7 @@ int main(int, char** arguments) {
   for (std::string request; std::getline(std::cin, request);) {
     double best = 1e9;
     for (auto read : {read_lines<1, 0>, read_lines<2, 32>, read_lines<4, 0>, read_lines<4, 32>,
-                      read_lines<8, 16>}) {
+                      read_lines<8, 16>, read_lines<2, 64, 3>}) {
       const auto start = std::chrono::steady_clock::now();
       std::vector<std::thread> workers;
       for (size_t i = 0; i < threads; ++i) {

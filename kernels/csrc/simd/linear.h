@@ -20,8 +20,15 @@ template <class T> INLINE int64_t panel_gap(const Matrix& w) {
   return group_count(w) * panel_size<T>(w);
 }
 
+#if defined(__AVX512F__) && !defined(__AVX512VNNI__)
+// That is Skylake, which gains 5% by prefetching all the way into the first cache.
+constexpr int kPrefetchLocality = 3;
+constexpr int64_t prefetch_lead(int64_t) { return 4096; }
+#else
+constexpr int kPrefetchLocality = 2;
 // With a row or two the processor's own prefetcher keeps up, and a longer lead gets in its way.
 constexpr int64_t prefetch_lead(int64_t rows) { return rows <= 2 ? 1024 : 4096; }
+#endif
 
 struct Tile {
   const Matrix& w;
@@ -52,7 +59,7 @@ template <class T, int Panels>
 INLINE void prefetch_step(const char* at, int64_t gap) {
   UNROLL for (int p = 0; p < Panels; ++p) {
     UNROLL for (size_t line = 0; line < kStepSize<T> * sizeof(T); line += 64) {
-      __builtin_prefetch(at + p * gap * sizeof(T) + line, 0, 2);
+      __builtin_prefetch(at + p * gap * sizeof(T) + line, 0, kPrefetchLocality);
     }
   }
 }
