@@ -94,6 +94,10 @@ def overlap(**fields):
         ({"rollout": {"steps": [], "minTokens": 5}}, "spec.rollout.steps: .*minTokens.* no effect"),
         ({"rollout": {"steps": [], "timeoutSeconds": 5}}, "timeoutSeconds: .*no effect"),
         (pods(labels={"specdecode.dev/group": "a"}), "metadata.labels: .*only the operator"),
+        (
+            {"device": "cuda", "model": {"source": "hf://org/model", "quantization": "w8a8_int8"}},
+            "spec.model.quantization: .*needs the device cpu",
+        ),
         ({"deterministic": False}, "spec.deterministic: .*needs the device cuda"),
         ({"disruptionBudget": {"enabled": False, "maxUnavailable": "50%"}}, "enabled: .*no effect"),
         (overlap(mode="Always", minTokens=1), "spec.overlap.minTokens: Invalid"),

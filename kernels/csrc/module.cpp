@@ -82,7 +82,8 @@ void bind_arguments(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32).value("bf16", Format::bf16)
       .value("f16", Format::f16).value("int8", Format::int8).value("fp8", Format::fp8)
-      .value("e8m0", Format::e8m0).value("int4", Format::int4).value("e2m1", Format::e2m1);
+      .value("e8m0", Format::e8m0).value("int4", Format::int4).value("e2m1", Format::e2m1)
+      .value("w8a8", Format::w8a8);
 
   nb::enum_<ActivationKind>(m, "ActivationKind")
       .value("silu", ActivationKind::silu).value("sigmoid", ActivationKind::sigmoid)

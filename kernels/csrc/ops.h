@@ -5,7 +5,7 @@
 
 namespace specdecode {
 
-enum class Format { f32, bf16, f16, int8, fp8, e8m0, int4, e2m1 };
+enum class Format { f32, bf16, f16, int8, fp8, e8m0, int4, e2m1, w8a8 };
 
 // The scales of a matrix in fp8, int4 or e2m1, each for one column and `size` inputs.
 struct Groups {
@@ -21,7 +21,7 @@ struct Matrix {
   Format format;
   int64_t outputs, inputs;
   bool gated;
-  float* scales;  // for int8, and optional beside `groups`: one for each panel column
+  float* scales;  // for int8 and w8a8, and optional beside `groups`: one for each panel column
   float* bias;    // optional: one for each panel column
   Groups groups;
 };

@@ -9,6 +9,7 @@ class Format(enum.Enum):
     e8m0 = 5
     int4 = 6
     e2m1 = 7
+    w8a8 = 8
 
 class ActivationKind(enum.Enum):
     silu = 0

@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 
@@ -19,7 +18,7 @@ from specdecode_kernels.selfcheck import (
     with_encodings,
     with_experts,
 )
-from specdecode_kernels.specs import Encoding, HeadShape, Routing
+from specdecode_kernels.specs import NO_W8A8_ON_A_GPU, Encoding, HeadShape, Rounding, Routing
 
 _OLDEST_GPU = 8, 0
 # The C++ is compiled for no shape, so a small one of each kind stands for a model's.
@@ -36,7 +35,7 @@ class _Needs:
     device: torch.device
     threads: int
     dtype: torch.dtype
-    scheme: Literal["none", "int8"]
+    scheme: Rounding
     encodings: Sequence[Encoding]
     fp8_cache: bool
     heads: Sequence[HeadShape]
@@ -113,6 +112,8 @@ def _sgl(needs: _Needs) -> _Choice:
 
 @contextmanager
 def _starting_on_gpu(name: str, needs: _Needs) -> Iterator[None]:
+    if needs.scheme == "w8a8_int8":
+        raise BackendUnavailableError(NO_W8A8_ON_A_GPU)
     try:
         from specdecode_kernels.triton.common import INTERPRETED
 
@@ -172,7 +173,7 @@ def select_kernels(
     threads: int,
     *,
     dtype: torch.dtype = torch.bfloat16,
-    scheme: Literal["none", "int8"] = "none",
+    scheme: Rounding = "none",
     encodings: Sequence[Encoding] = (),
     fp8_cache: bool = False,
     heads: Sequence[HeadShape] = (),

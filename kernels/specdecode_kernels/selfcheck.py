@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from specdecode_kernels.interface import (
 from specdecode_kernels.random_weights import random_quantized
 from specdecode_kernels.reference.fp8 import through_fp8
 from specdecode_kernels.reference.kernels import ReferenceKernels
-from specdecode_kernels.specs import GELU_TANH, SIGMOID, SILU, Encoding, HeadShape
+from specdecode_kernels.specs import GELU_TANH, SIGMOID, SILU, Encoding, HeadShape, Rounding
 from specdecode_kernels.weights import ChannelInt8, Weight
 
 _PAGE_SIZE = 16
@@ -38,13 +38,13 @@ _ACTIVATIONS = SILU, SIGMOID, GELU_TANH, Activation("clamped_swiglu", alpha=1.70
 @dataclass(frozen=True)
 class WeightFormat:
     dtype: torch.dtype
-    scheme: Literal["none", "int8"] | Encoding = "none"
+    scheme: Rounding | Encoding = "none"
 
     def __str__(self) -> str:
         return str(self.dtype) if self.scheme == "none" else str(self.scheme)
 
 
-_Rounding = Callable[[WeightFormat, Tensor], Tensor]
+_InputRounding = Callable[[WeightFormat, Tensor], Tensor]
 
 
 @runtime_checkable
@@ -61,6 +61,7 @@ class Trial:
         WeightFormat(torch.bfloat16),
         WeightFormat(torch.float16),
         WeightFormat(torch.bfloat16, "int8"),
+        WeightFormat(torch.bfloat16, "w8a8_int8"),
     )
     dtype: torch.dtype = torch.float32
     """Of the KV cache."""
@@ -123,9 +124,7 @@ def for_each_shape(trial: Trial, shapes: Sequence[HeadShape]) -> list[Trial]:
     return trials or [trial]
 
 
-def gpu_trial(
-    dtype: torch.dtype, scheme: Literal["none", "int8"] = "none", *, small: bool = False
-) -> Trial:
+def gpu_trial(dtype: torch.dtype, scheme: Rounding = "none", *, small: bool = False) -> Trial:
     """Rows are rounded to the weights' type there. Unless small, it reaches every split."""
     dtype = torch.bfloat16 if scheme == "int8" else dtype  # The rows that meet int8 are bf16.
     trial = Trial(
@@ -212,7 +211,7 @@ class _Exercise:
             sinks=self._random(heads.query) + math.log(keys),
         )
 
-    def results(self, rounded: _Rounding | None = None) -> Iterator[tuple[str, Tensor]]:
+    def results(self, rounded: _InputRounding | None = None) -> Iterator[tuple[str, Tensor]]:
         """`rounded` does to a matrix's inputs what the back end under test would."""
         if not self._trial.attention_only:
             yield from self._row_results(rounded)
@@ -225,7 +224,7 @@ class _Exercise:
             yield from self._matmul_pairs()
         yield from self._attention_pairs()
 
-    def _row_results(self, rounded: _Rounding | None) -> Iterator[tuple[str, Tensor]]:
+    def _row_results(self, rounded: _InputRounding | None) -> Iterator[tuple[str, Tensor]]:
         kernels, trial, norm = self._kernels, self._trial, self._norm
         x = self._random(_ROWS, trial.inputs)
         yield "rms_norm", kernels.rms_norm(x, norm)
@@ -238,6 +237,10 @@ class _Exercise:
             rows, fused = (
                 (rounded(format, kernels.rms_norm(x, norm)), None) if rounded else (x, norm)
             )
+            if (
+                format.scheme == "w8a8_int8"
+            ):  # A norm's last bit could round an input the other way.
+                rows, fused = x, None
             linear = self._linear(format, trial.outputs, gated=True)
             yield f"linear in {format}", linear(rows, norm=fused, residual=residual)
         for routing in trial.routings:
@@ -308,7 +311,7 @@ class _Exercise:
         if isinstance(format.scheme, Encoding):
             return random_quantized(format.scheme, outputs, inputs, self._generator, format.dtype)
         weight = self._random(outputs, inputs) / math.sqrt(inputs)
-        return ChannelInt8(weight) if format.scheme == "int8" else weight
+        return weight if format.scheme == "none" else ChannelInt8(weight, format.scheme != "int8")
 
     def _pack_group(self, format: WeightFormat, count: int) -> GroupedLinear:
         trial = self._trial

@@ -10,7 +10,10 @@ SMALLEST_GROUP = 16
 """And the fewest. The kernels take the powers of two from this to `BLOCK`."""
 SMALLEST_FP8_PEAK = 2.0**-40
 """Inputs are scaled for FP8 as if the largest were at least this, so that no scale is zero."""
+NO_W8A8_ON_A_GPU = "w8a8_int8 has kernels only for a CPU; on a GPU, use int8 or an FP8 checkpoint"
 
+Rounding = Literal["none", "int8", "w8a8_int8"]
+"""What a user asks to be done to the weights as they load. The last also rounds their inputs."""
 Scheme = Literal["none", "int8", "fp8", "int4", "mxfp4", "nvfp4"]
 
 

@@ -188,6 +188,8 @@ class ChannelInt8:
     """A matrix that the back end rounds to int8 as it packs it, with a scale for each output."""
 
     floats: Tensor
+    int8_inputs: bool = False
+    """Whether the rows that meet it are rounded too, as reference/int8.py says. Not on a GPU."""
 
     def rounded(self) -> tuple[Tensor, Tensor]:
         """int8 [outputs, inputs], and fp32 [outputs]."""

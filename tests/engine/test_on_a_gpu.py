@@ -116,6 +116,12 @@ def test_giving_up_determinism_for_nothing_is_refused(config, why):
         start(TARGET, deterministic=False, **config)
 
 
+@pytest.mark.usefixtures("interpreted")
+def test_w8a8_is_refused_by_the_gpus_kernels():
+    with pytest.raises(LoadError, match="w8a8_int8 has kernels only for a CPU"):
+        start(TARGET, kernel_backend="triton", quantization="w8a8_int8")
+
+
 def test_a_cache_that_does_not_fit_names_the_flag(monkeypatch):
     def too_large(*arguments):
         raise torch.OutOfMemoryError

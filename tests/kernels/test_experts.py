@@ -27,7 +27,7 @@ def test_a_row_that_is_not_finite_still_names_distinct_experts(kernels, routing,
     assert len(set(experts[0].tolist()) & set(range(36))) == routing.chosen
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, "int8"], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, "int8", "w8a8_int8"], ids=str)
 @pytest.mark.parametrize(("tokens", "fan"), [(0, 2), (1, 1), (3, 4), (61, 3)])
 def test_the_grouped_matmul_matches_the_reference(native, reference, dtype, tokens, fan):
     ups, downs = torch.randn(7, 2 * 37, 50) / 7, torch.randn(7, 45, 37) / 6

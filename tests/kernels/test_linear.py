@@ -6,7 +6,7 @@ from specdecode_kernels.cpu.kernels import CpuKernels
 from specdecode_kernels.interface import Norm
 from specdecode_kernels.specs import SILU
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16, "int8"]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, "int8", "w8a8_int8"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -24,6 +24,8 @@ def test_matches_the_reference_on_awkward_shapes(native, reference, dtype, gated
         weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
         bias, x = torch.randn(len(weight)), torch.randn(rows, inputs)
         extras = {"norm": Norm(torch.randn(inputs), 1e-5), "residual": torch.randn(rows, outputs)}
+        if dtype == "w8a8_int8":  # A norm's last bit could round an input the other way.
+            del extras["norm"]
         for packing, arguments in [({}, {}), ({"bias": bias}, extras)]:
             ours, theirs = (
                 pack(kernels, weight, dtype, gated=gated, **packing)(x, **arguments)
@@ -56,10 +58,11 @@ def test_packing_rounds_as_torch_does(native, source, dtype):
     assert torch.equal(pack(native, weight, dtype).rows(ids), weight.to(dtype)[ids].float())
 
 
-def test_int8_keeps_each_weight_within_half_a_step(kernels):
+@pytest.mark.parametrize("kind", DTYPES[3:])
+def test_int8_keeps_each_weight_within_half_a_step(kernels, kind):
     weight = torch.randn(40, 50) * torch.logspace(-3, 3, 40)[:, None]
     weight[7] = 0
-    error = (pack(kernels, weight, "int8").rows(torch.arange(40)) - weight).abs()
+    error = (pack(kernels, weight, kind).rows(torch.arange(40)) - weight).abs()
     assert (error <= weight.abs().amax(1, keepdim=True) / 253).all()
 
 
@@ -67,6 +70,24 @@ def test_int8_sums_do_not_overflow_at_the_extremes(native):
     linear = pack(native, torch.ones(3, 4096), "int8")
     out = linear(torch.tensor([[1.0], [-1e30], [0.0]]).repeat(1, 4096))
     torch.testing.assert_close(out[:, 0], torch.tensor([4096, -4096e30, 0]))
+
+
+def test_w8a8_pairs_do_not_saturate_at_the_extremes(native, reference):
+    """Each pair of inputs is split in every way, and meets the largest weights."""
+    weight = torch.tensor([[1.0, 1], [-1, -1], [1, -1], [-1, 1]]).repeat(1, 128)
+    first = torch.arange(-254, 255) / 2
+    x = torch.stack([first, 127 - first.abs()], 1).repeat(1, 128)
+    x = torch.cat([x, -x, torch.full((1, 256), 127.0)])
+    ours, theirs = (pack(kernels, weight, "w8a8_int8")(x) for kernels in (native, reference))
+    torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0)
+
+
+def test_w8a8_rounds_inputs_to_within_a_percent_or_two_beside_an_outlier(kernels):
+    weight, x = torch.randn(64, 1024), torch.randn(4, 1024)
+    weight[:, :128], x[:, 5] = 0, 1e6
+    linear = pack(kernels, weight, "w8a8_int8")
+    rounded, exact = linear(x), x @ linear.rows(torch.arange(64)).T
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.02
 
 
 def test_an_outlier_blurs_only_its_own_block_of_int8_inputs(native, reference):

@@ -1,4 +1,4 @@
-"""Packs a float matrix in a kind of weight that a test names: a float type, or "int8"."""
+"""Packs a float matrix in a kind of weight that a test names: a float type, or a rounding."""
 
 import torch
 
@@ -6,12 +6,16 @@ from specdecode_kernels.weights import ChannelInt8
 
 
 def pack(kernels, weight, kind, **options):
-    if kind == "int8":
-        return kernels.pack(ChannelInt8(weight), torch.bfloat16, **options)
-    return kernels.pack(weight, kind, **options)
+    return kernels.pack(_in_form(weight, kind), _dtype(kind), **options)
 
 
 def pack_group(kernels, weights, kind, **options):
-    if kind == "int8":
-        return kernels.pack_group(map(ChannelInt8, weights), torch.bfloat16, **options)
-    return kernels.pack_group(weights, kind, **options)
+    return kernels.pack_group([_in_form(each, kind) for each in weights], _dtype(kind), **options)
+
+
+def _in_form(weight, kind):
+    return ChannelInt8(weight, kind == "w8a8_int8") if isinstance(kind, str) else weight
+
+
+def _dtype(kind):
+    return torch.bfloat16 if isinstance(kind, str) else kind

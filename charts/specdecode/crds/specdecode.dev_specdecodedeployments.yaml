@@ -108,6 +108,9 @@ spec:
             - fieldPath: .deterministic
               message: 'deterministic: false needs the device cuda; a CPU is always deterministic'
               rule: self.deterministic || self.device == 'cuda'
+            - fieldPath: .model.quantization
+              message: w8a8_int8 needs the device cpu; on a GPU, use int8 or an FP8 checkpoint
+              rule: self.model.quantization != 'w8a8_int8' || self.device == 'cpu'
             - fieldPath: .learning.acrossKeys
               message: acrossKeys has no effect without apiKeySecretRef
               rule: '!has(self.learning) || !self.learning.acrossKeys || has(self.apiKeySecretRef)'
@@ -186,9 +189,11 @@ spec:
                     default: auto
                   quantization:
                     description: How the weights are held. Unlike the draft's, this changes the output.
+                      w8a8_int8 also rounds their inputs, and needs the device cpu.
                     enum:
                     - none
                     - int8
+                    - w8a8_int8
                     type: string
                     default: none
                   contextLength:

@@ -12,6 +12,8 @@ struct E2m1 { uint32_t codes; };
 
 template <class T> constexpr bool kIsInt8 = false;
 template <> constexpr bool kIsInt8<int8_t> = true;
+template <class T> constexpr bool kIsW8a8 = false;
+template <> constexpr bool kIsW8a8<W8a8> = true;
 template <class T> constexpr bool kIsE2m1 = false;
 template <> constexpr bool kIsE2m1<E2m1> = true;
 template <class T> constexpr bool kIsFourBit = kIsE2m1<T>;

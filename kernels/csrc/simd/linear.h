@@ -108,6 +108,19 @@ INLINE void add_products(const Tile& tile, const T* weights, Vec (&results)[Rows
   }
 }
 
+// Ends a block of integer products, with each row's scale for it.
+template <int Rows, int Panels>
+INLINE void add_scaled(const Ints (&sums)[Rows][Panels][2], const float* scales,
+                       Vec (&results)[Rows][Panels][2]) {
+  UNROLL for (int i = 0; i < Rows * Panels; ++i) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Vec sum = __builtin_convertvector(sums[i / Panels][i % Panels][half], Vec);
+      Vec& result = results[i / Panels][i % Panels][half];
+      result = multiply_add(sum, splat(scales[i / Panels]), result);
+    }
+  }
+}
+
 template <int Rows, int Panels>
 INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)[Rows][Panels][2]) {
   const int64_t gap = panel_gap<int8_t>(tile.w);
@@ -126,13 +139,40 @@ INLINE void add_products(const Tile& tile, const int8_t* weights, Vec (&results)
       add_pair_step(x, low, high, sums);
       weights += kStepSize<int8_t>, ahead += tile.ahead_stride;
     }
+    add_scaled(sums, scales, results);
+  }
+}
+
+template <int Rows, int Panels>
+INLINE void add_products(const Tile& tile, const W8a8* weights, Vec (&results)[Rows][Panels][2]) {
+  constexpr int64_t kSteps = kByteBlockInputs / kStepInputs<W8a8>;
+  const int64_t gap = panel_gap<W8a8>(tile.w);
+  const float* x = tile.x;
+  const char* ahead = tile.ahead;
+  for (int64_t left = step_count<W8a8>(tile.w.inputs); left > 0; left -= kSteps) {
+    const float* scales = x;
+    Ints sums[Rows][Panels][2];
     UNROLL for (int i = 0; i < Rows * Panels; ++i) {
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const Vec sum = __builtin_convertvector(sums[i / Panels][i % Panels][half], Vec);
-        Vec& result = results[i / Panels][i % Panels][half];
-        result = multiply_add(sum, splat(scales[i / Panels]), result);
-      }
+      Ints* both = sums[i / Panels][i % Panels];
+      both[0] = both[1] = read<int32_t>(x + Rows + i / Panels) + Ints{};
     }
+    x += kGroupHeader * Rows;
+    for (const float* end = x + lesser(left, kSteps) * Rows; x < end; x += Rows) {
+      prefetch_step<W8a8, Panels>(ahead, gap);
+      Ints low[Panels], high[Panels];
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        low[p] = read<Ints>(weights + p * gap), high[p] = read<Ints>(weights + p * gap + 4 * kLanes);
+      }
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        const Ints input = read<int32_t>(x + row) + Ints{};
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          sums[row][p][0] = multiply_add_quads(low[p], input, sums[row][p][0]);
+          sums[row][p][1] = multiply_add_quads(high[p], input, sums[row][p][1]);
+        }
+      }
+      weights += kStepSize<W8a8>, ahead += tile.ahead_stride;
+    }
+    add_scaled(sums, scales, results);
   }
 }
 

@@ -11,10 +11,10 @@ INLINE int64_t panel_count(const Matrix& w) {
   return ceil_div(w.outputs, w.gated ? kLanes : kPanelWidth);
 }
 
-// A step is one pass of the inner loop. In int8 it takes two inputs, as the instruction does, and
-// in 4 bits the eight of one word.
-template <class T> constexpr int kStepInputs = kIsInt8<T> ? 2 : kIsFourBit<T> ? 8 : 1;
-template <class T> constexpr int kStepSize = (kIsInt8<T> ? 2 : 1) * kPanelWidth;
+// A step is one pass of the inner loop. In int8 it takes two inputs and in w8a8 four, as the
+// instructions do, and in 4 bits the eight of one word.
+template <class T> constexpr int kStepInputs = kIsInt8<T> ? 2 : kIsW8a8<T> ? 4 : kIsFourBit<T> ? 8 : 1;
+template <class T> constexpr int kStepSize = (kIsFourBit<T> ? 1 : kStepInputs<T>) * kPanelWidth;
 template <class T> INLINE int64_t step_count(int64_t inputs) {
   return ceil_div(inputs, kStepInputs<T>);
 }
@@ -25,13 +25,10 @@ template <class T> INLINE int64_t panel_size(const Matrix& w) {
 // Where a weight stands in its panel. A bf16 word holds one value of each vector, so that a shift
 // and a mask widen both.
 template <class T> constexpr int64_t place(int64_t input, int column) {
-  return input * kPanelWidth + column;
+  return input / kStepInputs<T> * kStepSize<T> + column * kStepInputs<T> + input % kStepInputs<T>;
 }
 template <> constexpr int64_t place<Bf16>(int64_t input, int column) {
   return input * kPanelWidth + column % kLanes * 2 + column / kLanes;
-}
-template <> constexpr int64_t place<int8_t>(int64_t input, int column) {
-  return input / 2 * kStepSize<int8_t> + column * 2 + input % 2;
 }
 
 template <class T> INLINE void load_panel(const T* from, Vec& low, Vec& high) {
@@ -78,7 +75,7 @@ void pack_as(const Matrix& w, const From* rows, const float* bias) {
       for (int column = 0; column < kPanelWidth; ++column) {
         for (int64_t i = start; i < lesser(start + kBlock, w.inputs); ++i) {
           const float value = to_float(sources[column][i]);
-          assign(to[place<To>(i, column)], kIsInt8<To> ? value / scales[column] : value);
+          assign(to[place<To>(i, column)], kIsInt8<To> || kIsW8a8<To> ? value / scales[column] : value);
         }
       }
     }

@@ -14,10 +14,15 @@ constexpr int kBlockInputs = 256;
 // and the sum of its integers, which takes the zero points out of the products' sum.
 constexpr int kGroupHeader = 2;
 
+// In w8a8, inputs become int8 with a scale for each block, which starts with two words too. The
+// second is what takes the weights' bias out of the products' sum.
+constexpr int kByteBlockInputs = 128;  // BLOCK in specdecode_kernels/specs.py
+
 // In 32-bit words.
 template <class T> INLINE int64_t staged_width(const Matrix& w) {
   const int64_t steps = step_count<T>(w.inputs);
   if constexpr (kIsFourBit<T>) return 4 * steps + kGroupHeader * ceil_div(w.inputs, w.groups.size);
+  if constexpr (kIsW8a8<T>) return steps + kGroupHeader * ceil_div(w.inputs, kByteBlockInputs);
   return steps + (kIsInt8<T> ? ceil_div(w.inputs, kBlockInputs) : 0);
 }
 
@@ -26,7 +31,9 @@ struct RoundedBlock {
   int16_t values[kBlockInputs];  // zero from the block's end to a multiple of 8
 };
 
-// Norms `count` inputs from `start` on, and rounds them to integers of at most `limit`.
+// Norms `count` inputs from `start` on, and rounds them to integers of at most `limit`. With
+// `kBoundPairs` that also bounds the sum of each even input and the next, but for its rounding.
+template <bool kBoundPairs = false>
 INLINE void round_block(const float* x, int64_t start, int64_t count, Norm norm, float gain,
                         float limit, RoundedBlock& block) {
   const int64_t padded = ceil_div(count, 8) * 8;
@@ -36,6 +43,7 @@ INLINE void round_block(const float* x, int64_t start, int64_t count, Norm norm,
     if (norm.weight) v = v * gain * load(norm.weight + start + i, count - i);
     values[i / kLanes] = v;
     peaks = greater(peaks, greater(v, -v));
+    if constexpr (kBoundPairs) peaks = greater(peaks, add_pairs(v, -v));
     faults += v * 0;  // A NaN or an infinity must reach the result, which it does by the scale.
   }
   block.scale = greater(max_lane(peaks) / limit, 0x1p-126f) + sum_lanes(faults);
@@ -56,6 +64,24 @@ INLINE void stage_for_int8(const float* x, int64_t width, Norm norm, float* out,
     round_block(x, start, count, norm, gain, 32767, block);
     *out = block.scale, out += stride;
     for (int64_t i = 0; i < count; i += 2, out += stride) std::memcpy(out, block.values + i, 4);
+  }
+}
+
+// Likewise, in quads of int8. Two products then add up to at most 255 * 128, which fits 16 bits.
+INLINE void stage_for_w8a8(const float* x, int64_t width, Norm norm, float* out, int64_t stride) {
+  const float gain = norm.weight ? inverse_rms(x, width, norm.epsilon) : 1;
+  RoundedBlock block;
+  for (int64_t start = 0; start < width; start += kByteBlockInputs) {
+    const int64_t count = lesser<int64_t>(kByteBlockInputs, width - start);
+    round_block<true>(x, start, count, norm, gain, 127, block);
+    int8_t bytes[kByteBlockInputs];
+    int32_t offset = 0;
+    for (int64_t i = 0; i < ceil_div(count, 4) * 4; ++i) {
+      bytes[i] = block.values[i], offset -= kW8a8Bias * block.values[i];
+    }
+    out[0] = block.scale, std::memcpy(out + stride, &offset, 4);
+    out += kGroupHeader * stride;
+    for (int64_t i = 0; i < count; i += 4, out += stride) std::memcpy(out, bytes + i, 4);
   }
 }
 
@@ -99,6 +125,7 @@ struct Tiling {
     for (int64_t row = 0; row < height; ++row) {
       const float* x = row_at(first + row);
       if constexpr (kIsInt8<T>) stage_for_int8(x, w.inputs, norm, to + row, height);
+      else if constexpr (kIsW8a8<T>) stage_for_w8a8(x, w.inputs, norm, to + row, height);
       else if constexpr (kIsFourBit<T>) stage_for_four_bits<T>(x, w, norm, to + row, height);
       else if (height == 1) normalize(x, w.inputs, norm, to);
       else normalize(x, w.inputs, norm, to + row, height);

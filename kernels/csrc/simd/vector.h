@@ -102,9 +102,13 @@ INLINE float max_lane(Vec v) {
 
 struct Bf16 { uint16_t bits; };
 struct F16 { uint16_t bits; };
+// An int8 weight for inputs of 8 bits. It is held unsigned, as the instructions want one side to be.
+struct W8a8 { uint8_t biased; };
+constexpr int kW8a8Bias = 128;
 
 INLINE float to_float(float x) { return x; }
 INLINE float to_float(int8_t x) { return x; }
+INLINE float to_float(W8a8 x) { return x.biased - kW8a8Bias; }
 INLINE float to_float(Bf16 x) {
   const uint32_t bits = uint32_t{x.bits} << 16;
   return read<float>(&bits);
@@ -120,6 +124,7 @@ INLINE float to_float(F16 x) {
 // These round to the nearest value, and to the even one in a tie.
 INLINE void assign(float& to, float x) { to = x; }
 INLINE void assign(int8_t& to, float x) { to = int8_t((x + 0x1.8p23f) - 0x1.8p23f); }
+INLINE void assign(W8a8& to, float x) { to.biased = int((x + 0x1.8p23f) - 0x1.8p23f) + kW8a8Bias; }
 INLINE void assign(Bf16& to, float x) {
   const auto bits = read<uint32_t>(&x);
   to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -187,6 +192,24 @@ INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sum) {
   return sum;
 }
 
+// Each lane holds four bytes, unsigned in `weights` and signed in `inputs`, whose four products are
+// added to its sum. Without VNNI, each pair of products must add up within 16 bits.
+INLINE Ints multiply_add_quads(Ints weights, Ints inputs, Ints sum) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+#elif defined(__AVX2__)
+  static const Ints ones = 0x10001 + Ints{};
+  Ints products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(products) : "v"(weights), "v"(inputs), "m"(ones));
+#else
+  UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    sum += (weights >> shift & 0xff) * (Ints(Words(inputs) << (24 - shift)) >> 24);
+  }
+#endif
+  return sum;
+}
+
 // Loads no more than `count` values; the other lanes get `filler`.
 template <class T> INLINE Vec load(const T* from, int64_t count, float filler = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
@@ -211,6 +234,7 @@ template <class Body> void with_float_type(Format format, const Body& body) {
 
 template <class Body> void with_float_or_int8(Format format, const Body& body) {
   if (format == Format::int8) body(int8_t{});
+  else if (format == Format::w8a8) body(W8a8{});
   else with_float_type(format, body);
 }
 

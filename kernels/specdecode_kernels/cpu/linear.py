@@ -33,13 +33,16 @@ class _FloatPanels:
         height, inputs = weight.shape
         self._ops, self._inputs, halves = ops, inputs, 1 + gated
         columns = -(-height // ops.panel_width) * ops.panel_width
-        paired_inputs = inputs + inputs % 2  # int8 takes them two at a time.
-        self._data = arena.take(columns * paired_inputs * (1 if int8 else dtype.itemsize))
+        self.format = FORMATS[dtype]
+        if isinstance(source, ChannelInt8):
+            self.format = _native.Format.w8a8 if source.int8_inputs else _native.Format.int8
+        padded_inputs = inputs + -inputs % 4  # The integer formats take up to four at a time.
+        self._data = arena.take(columns * padded_inputs * (1 if int8 else dtype.itemsize))
         self._scales = torch.empty(columns if int8 else 0)
         self._bias = torch.empty(0 if bias is None else columns)
         self.matrix = _native.Matrix(
             self._data.data_ptr(),
-            _native.Format.int8 if int8 else FORMATS[dtype],
+            self.format,
             height // halves,
             inputs,
             gated,
@@ -81,7 +84,7 @@ class PackedLinear:
         else:
             self._panels = _FloatPanels(ops, arena, source, dtype, bias, gated)
             height, self.inputs = (source if isinstance(source, Tensor) else source.floats).shape
-            self.form = "int8" if isinstance(source, ChannelInt8) else "floats"
+            self.form = self._panels.format.name
         self.outputs, self.matrix = height // (1 + gated), self._panels.matrix
 
     def __call__(

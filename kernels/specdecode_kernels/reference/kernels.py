@@ -19,6 +19,7 @@ from specdecode_kernels.interface import (
 )
 from specdecode_kernels.reference.attention import plan_attention
 from specdecode_kernels.reference.experts import GroupedLinear, route_row
+from specdecode_kernels.reference.int8 import through_int8
 from specdecode_kernels.reference.norm import normed
 from specdecode_kernels.reference.sampling import choose_in_row
 from specdecode_kernels.reference.sum_parts import sum_parts
@@ -74,6 +75,7 @@ class _Linear:
         self.outputs = height // 2 if gated else height
         self._bias = 0.0 if bias is None else bias.to(device, torch.float32, copy=True)
         self._gated = gated
+        self._int8_inputs = isinstance(weight, ChannelInt8) and weight.int8_inputs
 
     def __call__(
         self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
@@ -81,7 +83,9 @@ class _Linear:
         weight = widened(self._weight).float().contiguous()
 
         def project(row: Tensor) -> Tensor:
-            y = weight @ (normed(row, norm) if norm else row) * self._scales + self._bias
+            row = normed(row, norm) if norm else row
+            y = weight @ (through_int8(row) if self._int8_inputs else row)
+            y = y * self._scales + self._bias
             return _swiglu(y) if self._gated else y
 
         out = _by_row(project, x, self.outputs)

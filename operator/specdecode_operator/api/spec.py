@@ -73,8 +73,9 @@ class Model(ApiModel):
     """Of the weights. auto follows the checkpoint."""
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     """Of the KV cache. auto follows dtype. fp8_e4m3 halves its size, and changes the output."""
-    quantization: Literal["none", "int8"] = "none"
-    """How the weights are held. Unlike the draft's, this changes the output."""
+    quantization: Literal["none", "int8", "w8a8_int8"] = "none"
+    """How the weights are held. Unlike the draft's, this changes the output. w8a8_int8 also rounds
+    their inputs, and needs the device cpu."""
     context_length: int | None = Field(None, ge=2, le=MAX_INT32)
     """The most tokens of a prompt and its output. By default, the model's limit."""
     token_secret_ref: SecretKey | None = None
@@ -293,6 +294,11 @@ CheckedSpec = Annotated[
         "self.deterministic || self.device == 'cuda'",
         "deterministic: false needs the device cuda; a CPU is always deterministic",
         ".deterministic",
+    ),
+    Rule(
+        "self.model.quantization != 'w8a8_int8' || self.device == 'cpu'",
+        "w8a8_int8 needs the device cpu; on a GPU, use int8 or an FP8 checkpoint",
+        ".model.quantization",
     ),
     Rule(
         "!has(self.learning) || !self.learning.acrossKeys || has(self.apiKeySecretRef)",

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from specdecode_control.failures import LoadError, Reason
+from specdecode_kernels.specs import Rounding
 from specdecode_runtime.core.config import CPU_PREFILL_CHUNK, GPU_PREFILL_CHUNK, EngineConfig
 from specdecode_runtime.server.text.prompt.template_file import read_template
 
@@ -28,7 +29,7 @@ class ModelFlags:
         Option(help="Of the model's keys and values. auto follows --dtype."),
     ] = EngineConfig.kv_cache_dtype
     quantization: Annotated[
-        Literal["none", "int8"], Option(help="Quantizes the weights as they load.")
+        Rounding, Option(help="Quantizes the weights as they load; w8a8_int8 their inputs too.")
     ] = EngineConfig.quantization
     context_length: Annotated[
         int | None, Option(min=2, help="The longest prompt plus output.  [default: the model's]")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from specdecode_control.drafts import Draft
+from specdecode_kernels.specs import Rounding
 from specdecode_runtime.core.parallelism import Parallelism
 
 CPU_PREFILL_CHUNK = 512
@@ -20,7 +21,7 @@ class EngineConfig:
     """Of the weights. `auto` follows the checkpoint."""
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     """Of the target's keys and values. `auto` is `dtype`."""
-    quantization: Literal["none", "int8"] = "none"
+    quantization: Rounding = "none"
     context_length: int | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernel_backend: Literal["auto", "cpu", "reference", "triton", "sgl"] = "auto"

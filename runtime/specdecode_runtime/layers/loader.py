@@ -62,6 +62,8 @@ class WeightLoader:
     expert_backend: ExpertBackend
     tensor: Group
     expert: Group
+    int8_inputs: bool = False
+    """Whether the rows that meet the int8 matrices are rounded too."""
     stage_layers: range | None = None
     """Those of one pipeline stage. By default, all."""
     fuse: bool = True
@@ -180,7 +182,7 @@ class WeightLoader:
     def _rounded(self, share: Tensor | Quantized) -> Weight:
         """int8 would double the size of 4-bit weights, so those stay as they are."""
         rounds = self.int8 and not isinstance(share, FourBit)
-        return ChannelInt8(widened(share)) if rounds else share
+        return ChannelInt8(widened(share), self.int8_inputs) if rounds else share
 
 
 def _in_one_form(shares: Iterable[StoredWeight]) -> Iterator[Tensor | Quantized]:

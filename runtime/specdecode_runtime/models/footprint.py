@@ -84,7 +84,7 @@ def target_footprint(settings: EngineConfig, config: ModelConfig) -> Footprint:
     packing = _Packing(
         config=config,
         dtype=dtype,
-        int8=settings.quantization == "int8",
+        int8=settings.quantization != "none",
         tensor_size=layout.tensor,
         expert_size=layout.expert,
     )

@@ -7,6 +7,7 @@ weights at all. So the three agree, and nothing here imports torch.
 import os
 
 from specdecode_control.failures import LoadError, Reason
+from specdecode_kernels.specs import NO_W8A8_ON_A_GPU
 from specdecode_runtime.core.config import EngineConfig
 from specdecode_runtime.core.parallelism import TrafficShape
 from specdecode_runtime.distributed.dispatchers.limits import require_can_carry
@@ -57,6 +58,8 @@ def require_fitting_backend(settings: EngineConfig) -> None:
             f"the {backend} back end needs a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
         )
         raise LoadError(Reason.DEVICE_UNAVAILABLE, problem)
+    if settings.quantization == "w8a8_int8" and (device == "cuda" or backend in ("triton", "sgl")):
+        raise _invalid(NO_W8A8_ON_A_GPU)
     if backend == "auto":
         backend = "cpu" if device == "cpu" else "triton"
     require_vendor_matmuls(settings, backend)

@@ -214,12 +214,13 @@ def _load_model(
     require_vendor_matmuls(config, kernels.name, *fallbacks)
     remedy = "raise --tp-size, --pp-size or --ep-size, or use --quantization int8"
     with Weights(config.folder) as weights, _fitting("the model", remedy):
-        int8 = config.quantization == "int8"
+        int8 = config.quantization != "none"
         loader = WeightLoader.on(
             kernels, weights, model, dtype, int8=int8, tensor=ranks.tensor, expert=ranks.expert
         )
         loader = replace(
             loader,
+            int8_inputs=config.quantization == "w8a8_int8",
             stage_layers=layers_of_stages(model, ranks.stages)[ranks.stage_index],
             frees_windows=model.outgrows_its_windows(context),
         )
