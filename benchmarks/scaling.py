@@ -21,7 +21,7 @@ from specdecode_runtime.core.request import Request
 from specdecode_runtime.kv_cache.manager import KvCacheManager
 from specdecode_runtime.kv_cache.pages import PagePool
 from specdecode_runtime.scheduler.scheduler import Scheduler
-from specdecode_runtime.speculative.base import DraftStep
+from specdecode_runtime.speculative.base import DraftStep, PromptReading
 from specdecode_runtime.speculative.drafters.ngram import NgramDrafter
 
 BAND = Band(steps=7, top_k=4, draft_tokens=8)
@@ -63,7 +63,15 @@ def microseconds(load: Load, seed: int) -> dict[str, float]:
         started = time.perf_counter()
         plan = scheduler.schedule(lambda batch_size: BAND)
         planned = time.perf_counter()
-        drafter.propose(DraftStep(scheduled=plan, band=BAND, in_flight=in_flight, may_read=True))
+        drafter.propose(
+            DraftStep(
+                scheduled=plan,
+                band=BAND,
+                in_flight=in_flight,
+                may_read=True,
+                prompt_reading=PromptReading(in_flight.device),
+            )
+        )
         drafted = time.perf_counter()
         scheduler.mark_computed(plan)
         for item in plan:

@@ -91,9 +91,12 @@ class StepCost(Report):
     """The passes of the draft model, summed over the requests."""
     committed_tokens: int = 0
     draft_seconds: float = 0.0
+    draft_read_tokens: int = 0
+    draft_read_seconds: float = 0.0
+    """The draft model's reading of prompts, which `draft_seconds` leaves out."""
     verify_seconds: float = 0.0
     communication_seconds: float = 0.0
-    """The part of both that was spent waiting on other ranks."""
+    """The part of all three that was spent waiting on other ranks."""
 
     @property
     def only_decodes(self) -> bool:

@@ -1,7 +1,9 @@
 """Decides whether a candidate draft is slower than the stable one, from the steps that each ran.
 
 The measure is time per committed token, since a draft can be accepted more often and still cost
-more than it saves. Times are compared within bands of batch sizes, so that a burst during one
+more than it saves. It includes what the draft spends on reading prompts.
+
+Times are compared within bands of batch sizes, so that a burst during one
 draft's turn favours neither. Steps close in time are not independent, so the interval is a
 jackknife over whole samples.
 """
@@ -14,7 +16,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from specdecode_control.stats import StepCost
-from specdecode_control.tuning.costs import band_of
+from specdecode_control.tuning.costs import band_of, reading_seconds_a_token
 
 CONFIDENCE = 0.99
 """High, because the verdict is asked for again after every sample."""
@@ -94,18 +96,23 @@ def compare(samples: Sequence[Sample]) -> Comparison | None:
 
 
 def _efforts(costs: Iterable[StepCost]) -> _ByBand:
-    """Catching up is a cost of alternating, which a promoted draft would not pay."""
+    """Catching up is a cost of alternating, which a promoted draft would not pay.
+
+    Prompts are read in steps of any kind, so that time is spread over the tokens of all of them.
+    """
+    costs = [cost for cost in costs if cost.batch_size > 0]
+    reading = reading_seconds_a_token(costs)
     return _pool(
         {
             band_of(cost.batch_size): Effort(
-                cost.draft_seconds + cost.verify_seconds,
+                cost.draft_seconds + cost.verify_seconds + reading * cost.committed_tokens,
                 cost.committed_tokens,
                 cost.count,
                 cost.count * cost.batch_size,
             )
         }
         for cost in costs
-        if cost.only_decodes and cost.batch_size > 0
+        if cost.only_decodes
     )
 
 

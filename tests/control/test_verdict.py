@@ -40,6 +40,12 @@ def test_reading_prompts_and_catching_up_are_left_out(mark):
     assert compare([steps(1)], [steps(1), steps(50, **{mark: True})]).ratio == pytest.approx(1)
 
 
+@pytest.mark.parametrize("marks", [{}, {"prefill": True}, {"catch_up": True}], ids=str)
+def test_the_drafts_own_reading_of_prompts_counts_in_any_kind_of_step(marks):
+    reading = steps(1, draft_read_seconds=6, **marks)
+    assert compare([steps(1)], [steps(1), reading]).ratio == pytest.approx(1 + 6 / 30)
+
+
 def test_too_little_gives_no_verdict():
     assert verdict.sample([steps(1)], [steps(9, count=3)]) is None
     assert verdict.compare([]) is None

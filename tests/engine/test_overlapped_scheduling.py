@@ -51,9 +51,9 @@ def waits_in(engine, batch):
     """The results, and the share of steps in which the host read anything but the step before."""
     step, waited = engine.step, []
 
-    def watched():
+    def watched(pace):
         with watching() as (stalls, _):
-            outputs = step()
+            outputs = step(pace)
         waited.append(bool(stalls))
         return outputs
 

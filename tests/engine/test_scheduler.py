@@ -27,8 +27,8 @@ def scheduler_of(pages=100, max_running=8, chunk_size=16, **prompts):
     return scheduler
 
 
-def step(scheduler, band=PLAIN):
-    scheduled = scheduler.schedule(lambda batch_size: band)
+def step(scheduler, band=PLAIN, **pace):
+    scheduled = scheduler.schedule(lambda batch_size: band, **pace)
     scheduler.mark_computed(scheduled)
     for item in scheduled:
         if item.samples:
@@ -47,8 +47,19 @@ def test_short_prompts_pass_a_long_one_but_never_stop_it():
     step(scheduler)
     for name in "abc":
         scheduler.add(Request(job([ord(name)] * 6, 1, id=name)))
-    assert step(scheduler) == [("long", 16, 20, 0), ("a", 0, 6, 0), ("b", 0, 6, 0)]
-    assert step(scheduler) == [("long", 20, 30, 0), ("c", 0, 6, 0)]
+    assert step(scheduler) == [("long", 16, 18, 0), ("a", 0, 6, 0), ("b", 0, 6, 0)]
+    assert step(scheduler) == [("long", 18, 20, 0), ("c", 0, 6, 0)]
+    assert step(scheduler) == [("long", 20, 36, 0)]
+
+
+def test_a_paced_step_is_shared_and_goes_first_to_a_short_prompt():
+    scheduler = scheduler_of(long=[1] * 100)
+    assert step(scheduler, prompt_tokens=8.9) == [("long", 0, 8, 0)]
+    scheduler.add(Request(job([2] * 10, 5, id="short")))
+    assert step(scheduler, prompt_tokens=8) == [("long", 8, 9, 0), ("short", 0, 7, 0)]
+    assert step(scheduler, prompt_tokens=8) == [("long", 9, 14, 0), ("short", 7, 10, 0)]
+    assert step(scheduler, prompt_tokens=0) == [("short", 10, 11, 0)]
+    assert step(scheduler, prompt_tokens=99) == [("long", 14, 30, 0), ("short", 11, 12, 0)]
 
 
 def test_a_second_long_prompt_waits_unless_most_of_it_is_cached():
@@ -56,7 +67,7 @@ def test_a_second_long_prompt_waits_unless_most_of_it_is_cached():
     step(scheduler)
     scheduler.add(Request(job([1] * 16 + [2] * 4, 1, id="cached")))
     scheduler.add(Request(job([3] * 20, 1, id="other")))
-    assert step(scheduler) == [("long", 16, 28, 0), ("cached", 16, 20, 0)]
+    assert step(scheduler) == [("long", 16, 18, 0), ("cached", 16, 20, 0)]
     assert list(scheduler.waiting) == ["other"]
 
 

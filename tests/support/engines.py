@@ -13,10 +13,11 @@ from specdecode_kernels.trees.reference import ReferenceTrees
 from specdecode_runtime.core.config import EngineConfig
 from specdecode_runtime.core.in_flight import InFlightTokens
 from specdecode_runtime.core.messages import EngineOutput, EngineRequest
+from specdecode_runtime.core.pace import Pace
 from specdecode_runtime.core.request import ScheduledRequest
 from specdecode_runtime.core.tree import NO_TREE, Tree
 from specdecode_runtime.engine.engine import Engine
-from specdecode_runtime.speculative.base import DraftStep
+from specdecode_runtime.speculative.base import DraftStep, PromptReading
 from specdecode_runtime.speculative.drafters.autoregressive import AutoregressiveDrafter
 from specdecode_runtime.speculative.drafters.block_drafter import BlockDrafter
 from tiny_models import EOS, VOCAB_SIZE
@@ -59,8 +60,8 @@ def job(prompt, max_tokens=24, **fields):
     return EngineRequest(prompt=list(prompt), max_tokens=max_tokens, **fields)
 
 
-def run(engine, jobs, before_step=lambda step: None, may_crash=False):
-    """Each job's outputs, joined into one."""
+def run(engine, jobs, before_step=lambda step: None, may_crash=False, pace=Pace):
+    """Each job's outputs, joined into one. `pace` gives each step's."""
     results = {each.id: EngineOutput(id=each.id) for each in jobs}
     for each in jobs:
         engine.add(each)
@@ -69,7 +70,7 @@ def run(engine, jobs, before_step=lambda step: None, may_crash=False):
         if not engine.busy:
             break
         assert step < 10_000, "the engine makes no progress"
-        for output in engine.step():
+        for output in engine.step(pace()):
             join_outputs(results[output.id], output)
     assert engine.stats().kv_pages_used == 0
     assert may_crash or not engine.speculator.state.error
@@ -122,6 +123,12 @@ def ngram_tree(drafter, request, band):
     """What the drafter proposes for a request that stands alone."""
     end, nothing = len(request.tokens), InFlightTokens.none(ReferenceTrees(), torch.device("cpu"))
     scheduled = [ScheduledRequest(request, end - 1, end, True, band.depth)]
-    step = DraftStep(scheduled=scheduled, band=band, in_flight=nothing, may_read=True)
+    step = DraftStep(
+        scheduled=scheduled,
+        band=band,
+        in_flight=nothing,
+        may_read=True,
+        prompt_reading=PromptReading(nothing.device),
+    )
     proposal = drafter.propose(step)
     return trees_of(proposal.trees)[0] if proposal else NO_TREE

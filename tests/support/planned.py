@@ -33,6 +33,8 @@ class SimulatedPod:
 
     def __init__(self, name, drafting, hardware=CPU):
         self.pod, self.hardware, self.answers = pod(name), hardware, True
+        self.reading_share = 0.0
+        """The draft's reading of prompts for each token, over a plain step."""
         self._random = random.Random(name)
         self.start(drafting)
 
@@ -85,6 +87,8 @@ class SimulatedPod:
     def _cost(self, draft, depth, chance):
         level = self.hardware.level(1) * (10 if word(draft) == "slow" else 1)
         steps = _STEPS_A_PASS * self._random.lognormvariate(0, 0.03)
+        tokens = round(_STEPS_A_PASS * sum(chance**n for n in range(1 + depth)))
+        reading = self.reading_share * self.hardware.calibrated(1) if depth else 0
         return StepCost(
             drafter=draft.name,
             batch_size=1,
@@ -93,7 +97,8 @@ class SimulatedPod:
             prefill=False,
             count=_STEPS_A_PASS,
             draft_levels=_STEPS_A_PASS * depth,
-            committed_tokens=round(_STEPS_A_PASS * sum(chance**n for n in range(1 + depth))),
+            committed_tokens=tokens,
+            draft_read_seconds=tokens * reading,
             draft_seconds=steps * depth * level,
             verify_seconds=steps * self.hardware.calibrated(1 + depth),
         )

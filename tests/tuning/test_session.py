@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from operator_objects import resource, standalone
 from planned import COPYING, NOISE, SimulatedPod
 from specdecode_control.policy import NO_SPECULATION
@@ -38,6 +40,26 @@ def test_a_draft_that_comes_back_starts_from_its_own_evidence():
     pod.take(FIRST.drafts, None)
     assert session.step(pod.stats, FIRST.limits).policy.band_for(1).depth > 0
     assert session.speedup == speedup
+
+
+def test_reading_prompts_lowers_the_speedup_and_can_pause_the_draft():
+    def after_reading(share):
+        session, pod = TuningSession(), SimulatedPod("a", FIRST)
+        pod.reading_share = share
+        return run(session, pod, COPYING), session.speedup
+
+    (_, free), (depth, charged) = after_reading(0), after_reading(0.2)
+    assert depth > 0
+    assert 1 / charged - 1 / free == pytest.approx(0.2, abs=0.03)
+    assert after_reading(1)[0] == 0
+
+
+def test_a_draft_that_was_paused_for_its_reading_is_tried_again():
+    session, pod = TuningSession(), SimulatedPod("a", FIRST)
+    pod.reading_share = 1
+    assert run(session, pod, COPYING) == 0
+    pod.reading_share = 0
+    assert run(session, pod, COPYING, rounds=60) > 0
 
 
 def test_a_block_draft_is_charged_one_pass_whatever_its_depth():

@@ -6,6 +6,9 @@ The calibrated curve comes from timing the target at start-up. A machine's speed
 so times from different windows cannot be compared directly. Each window's times are therefore split
 into a drift, which all sizes share, and a residual that is particular to each size. Drafting is
 modelled as a share of a plain decoding step, so the drift cancels out of it.
+
+A draft model also reads prompts. That time is spread over the tokens that were committed, so it
+counts for much where prompts are long and answers are short.
 """
 
 import math
@@ -27,6 +30,9 @@ _DRIFT_WEIGHT = 1.0
 _SIZE_MEMORY = 200.0
 _DRAFT_MEMORY = 200.0
 _PROBE_MEMORY = 6.0
+_READING_MEMORY_TOKENS = 2000.0
+# While drafting is paused, the cost of reading fades slowly, so that it is measured again.
+_PAUSED_TOKEN_WEIGHT = 0.1
 _SMOOTHING = 0.05
 _FAR_WEIGHT = 0.5
 _SURPRISE = 0.8
@@ -35,6 +41,12 @@ _USUAL_DRAFT_SHARE = 0.05
 
 def band_of(batch_size: int) -> int:
     return BAND_STARTS[bisect_right(BAND_STARTS, batch_size) - 1]
+
+
+def reading_seconds_a_token(steps: Sequence[StepCost]) -> float:
+    """What the draft spent on prompts in those steps, for each token that they committed."""
+    tokens = sum(step.committed_tokens for step in steps)
+    return sum(step.draft_read_seconds for step in steps) / max(tokens, 1)
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,8 @@ class CostModel:
     """By band and top-k: one level of drafting for all of a batch, over a plain step."""
     probes: Mapping[int, Estimate] = field(default_factory=dict)
     """By band: the drafting of one whole probe, over a plain step."""
+    reading: Estimate = field(default_factory=Estimate)
+    """The draft's reading of prompts for each committed token, over a plain step of one stream."""
 
     def verify(self, batch_size: int, tokens: int) -> float:
         """The seconds of the target's pass over so many tokens."""
@@ -86,6 +100,23 @@ class CostModel:
         arithmetic = math.log2(self.calibrated(2 * rows) / self.calibrated(rows))
         return self.level(batch_size, top_k) * (arithmetic + (1 - arithmetic) / batch_size**2)
 
+    def reading_seconds(self, batch_size: int) -> float:
+        """What reading prompts adds to a step for each token that one of its requests gains."""
+        return batch_size * self.reading.value * self.verify(1, 1)
+
+    def after_reading(self, steps: Sequence[StepCost]) -> "CostModel":
+        """Learns from steps of all kinds. A probe's reading counts as part of the probe."""
+        steps = [step for step in steps if not step.probe]
+        seconds = sum(step.draft_read_seconds for step in steps)
+        tokens = sum(
+            step.committed_tokens * (1 if step.draft_steps else _PAUSED_TOKEN_WEIGHT)
+            for step in steps
+        )
+        if not tokens:
+            return self
+        share = seconds / tokens / self.verify(1, 1)
+        return replace(self, reading=self.reading.joined(share, tokens, _READING_MEMORY_TOKENS))
+
     def after(self, steps: Sequence[StepCost]) -> "CostModel":
         """The model after it has learnt from these steps, none of which may have read a prompt."""
         learnt = self._with_verify_times(steps) if steps else self
@@ -95,7 +126,8 @@ class CostModel:
             plain_step = learnt.verify(step.batch_size, step.batch_size)
             count = step.probes_begun if step.probe else step.draft_levels / step.batch_size
             key = band_of(step.batch_size), 0 if step.probe else step.top_k, step.probe
-            sums[key].add(step.draft_seconds / plain_step, count)
+            seconds = step.draft_seconds + step.probe * step.draft_read_seconds
+            sums[key].add(seconds / plain_step, count)
         for (band, top_k, is_probe), cost in sums.items():
             if is_probe and cost.count:
                 earlier = probes.get(band, Estimate())

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from specdecode_control.tuning.costs import CostModel, band_of
+from specdecode_control.tuning.costs import CostModel, band_of, reading_seconds_a_token
 from specdecode_control.tuning.guesses import AcceptanceModel
 from specdecode_control.tuning.overlap import OverlapEvidence
 from specdecode_control.tuning.roofline import Roofline
@@ -53,13 +53,14 @@ class Evidence:
     def after(self, window: Window) -> "Evidence":
         decoding = [step for step in window.costs if step.only_decodes]
         costs = self.costs.after([step for step in decoding if not step.overlap_trial])
+        costs, reading = costs.after_reading(window.costs), reading_seconds_a_token(window.costs)
         by_size, steps = Counter[int](), Counter(self.steps)
         seconds = plain_seconds = 0.0
         for step in decoding:
             size = step.batch_size
             by_size[size] += step.count
             steps[band_of(size)] += step.count
-            seconds += step.draft_seconds + step.verify_seconds
+            seconds += step.draft_seconds + step.verify_seconds + reading * step.committed_tokens
             plain_seconds += step.committed_tokens / size * costs.verify(size, size)
         kept = self._share_kept(by_size.total(), window)
         return Evidence(

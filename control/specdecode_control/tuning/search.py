@@ -129,6 +129,7 @@ class ThroughputModel:
         level = self._costs.level(self._batch_size, band.top_k)
         reach = {depth: self._reach(band, depth) for depth in range(1, band.depth + 1)}
         places.sort(key=lambda place: -self._outlooks[place].right * reach[place[0]].kept)
+        reading = self._costs.reading_seconds(self._batch_size)
         length, seconds = 1.0, self.times[0] + level * sum(each.drafted for each in reach.values())
         for index, place in enumerate(places[: band.draft_tokens - 1]):
             nodes, right = self._outlooks[place].above(band.price(index))
@@ -137,7 +138,7 @@ class ThroughputModel:
             kept = reach[place[0]].kept
             length += kept * right
             seconds += kept * nodes * self._seconds_of_node[index]
-            yield index + 1, length, seconds
+            yield index + 1, length, seconds + length * reading
 
     def _reach(self, band: Band, depth: int) -> _Reach:
         """A level that is left out saves its time, and loses its tokens.

@@ -62,6 +62,7 @@ class Ledger:
             cost,
             epoch=0,
             draft_seconds=_rounded(cost.draft_seconds),
+            draft_read_seconds=_rounded(cost.draft_read_seconds),
             verify_seconds=_rounded(cost.verify_seconds),
             communication_seconds=_rounded(cost.communication_seconds),
         )

@@ -14,6 +14,7 @@ from specdecode_kernels.trees.interface import TreeKernels
 from specdecode_runtime.core.config import EngineConfig
 from specdecode_runtime.core.ledger import Ledger
 from specdecode_runtime.core.messages import EngineInfo, EngineOutput, EngineRequest
+from specdecode_runtime.core.pace import UNTIMED, Pace
 from specdecode_runtime.core.request import Request
 from specdecode_runtime.core.streams import beside_serving
 from specdecode_runtime.distributed.groups import Ranks
@@ -108,17 +109,23 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._processors) or self._phases.has_passes_in_pipeline
 
-    def step(self) -> list[EngineOutput]:
+    @property
+    def wished_pace(self) -> Pace | None:
+        """For the next step, by this rank's clock. An idle rank has no wish."""
+        decoding = any(request.decoding for request in self.scheduler.running.values())
+        return self._stats.pacer.wish(decoding=decoding) if self.busy else None
+
+    def step(self, pace: Pace = UNTIMED) -> list[EngineOutput]:
         """With overlapped scheduling, it starts a step and gives the outputs of the one before.
 
-        phases.py explains the order.
+        phases.py explains the order. All ranks must be given the same `pace`.
         """
         scheduler, speculator, outputs = self.scheduler, self.speculator, []
         waits = not self._overlaps or speculator.needs_latest_tokens(len(scheduler.running))
         if self._in_flight and (waits or not scheduler.has_room()):
             outputs += self._commit()
-        scheduled = scheduler.schedule(speculator.begin_step, speculator.room)
-        launched = self._phases.launch(scheduled, self._in_flight, may_read=waits)
+        scheduled = scheduler.schedule(speculator.begin_step, speculator.room, pace.prompt_tokens)
+        launched = self._phases.launch(scheduled, self._in_flight, pace, may_read=waits)
         outputs += self._commit()
         self._in_flight = self._phases.sample(launched)
         if waits:

@@ -32,6 +32,7 @@ from specdecode_control.stats import StepCost
 from specdecode_kernels.trees.interface import Accepted, TreeKernels
 from specdecode_runtime.core.in_flight import InFlightTokens
 from specdecode_runtime.core.messages import EngineOutput
+from specdecode_runtime.core.pace import Pace
 from specdecode_runtime.core.request import Request, ScheduledRequest
 from specdecode_runtime.core.span import Span, StateLink
 from specdecode_runtime.core.streams import Download, Mark
@@ -109,7 +110,12 @@ class Phases:
         self._in_pipeline: deque[_Finish] = deque()
 
     def launch(
-        self, scheduled: Sequence[ScheduledRequest], before: InFlightStep | None, *, may_read: bool
+        self,
+        scheduled: Sequence[ScheduledRequest],
+        before: InFlightStep | None,
+        pace: Pace,
+        *,
+        may_read: bool,
     ) -> LaunchedStep | None:
         """Gives the step whose pass the last pipeline stage has now begun, if there is one.
 
@@ -117,7 +123,7 @@ class Phases:
         """
         finish: _Finish | None
         if scheduled:
-            finish = self._start(scheduled, before, may_read)
+            finish = self._start(scheduled, before, pace, may_read)
         else:  # Other ranks' tokens may still need the experts here.
             finish = _for_others(self._runner.start([], (), self._speculator.policy))
         if finish:
@@ -135,13 +141,17 @@ class Phases:
         return bool(self._in_pipeline)
 
     def _start(
-        self, scheduled: Sequence[ScheduledRequest], before: InFlightStep | None, may_read: bool
+        self,
+        scheduled: Sequence[ScheduledRequest],
+        before: InFlightStep | None,
+        pace: Pace,
+        may_read: bool,
     ) -> _Finish:
         target, speculator = self._target, self._speculator
         self._runner.pipeline.edit_cache(target.cache_manager.take_updates())
         in_flight = before.tokens if before else self._nothing_in_flight
         started, waited = Mark(self._device), target.ranks.waited_seconds
-        speculation = speculator.propose(scheduled, in_flight, may_read=may_read)
+        speculation = speculator.propose(scheduled, in_flight, pace, may_read=may_read)
         candidates = self._verifier.select(
             speculation.merged, speculation.config.verifies, in_flight, may_read=may_read
         )
@@ -311,7 +321,7 @@ def _span(
 
 def _cost(step: InFlightStep, outputs: Sequence[EngineOutput], learning_seconds: float) -> StepCost:
     launched, speculation = step.launched, step.launched.speculation
-    config = speculation.config
+    config, reading = speculation.config, speculation.prompt_reading
     drafting = launched.drafted.since(launched.started) + step.observed.since(step.verified)
     return StepCost(
         drafter=speculation.draft.name,
@@ -325,7 +335,9 @@ def _cost(step: InFlightStep, outputs: Sequence[EngineOutput], learning_seconds:
         probes_begun=config.begins_probe,
         draft_levels=sum(map(speculation.passes, launched.scheduled)),
         committed_tokens=sum(len(output.tokens) for output in outputs),
-        draft_seconds=drafting + learning_seconds,
+        draft_seconds=drafting - reading.seconds + learning_seconds,
+        draft_read_tokens=reading.tokens,
+        draft_read_seconds=reading.seconds,
         verify_seconds=launched.sent.since(launched.drafted)
         + step.verified.since(launched.resumed),
         communication_seconds=step.waited,

@@ -7,6 +7,7 @@ from specdecode_control.stats import Stats, StepCost
 from specdecode_control.totals import add_lists
 from specdecode_runtime.core.ledger import Ledger
 from specdecode_runtime.core.tree import Tree
+from specdecode_runtime.engine.pacer import Pacer
 
 
 def bucket(size: int) -> int:
@@ -29,6 +30,7 @@ class StatsCollector:
         self.cached_prompt_tokens = 0
         self.generated_tokens = 0
         self.computed_tokens = 0
+        self.pacer = Pacer()
         self._ledger = ledger
 
     def add_prompt(self, tokens: int, cached: int) -> None:
@@ -47,6 +49,7 @@ class StatsCollector:
 
     def add_step(self, cost: StepCost) -> None:
         self.generated_tokens += cost.committed_tokens
+        self.pacer.add_step(cost)
         batch_size, tokens = bucket(cost.batch_size), bucket(cost.tokens)
         if (batch_size, tokens) != (cost.batch_size, cost.tokens):
             cost = replace(cost, batch_size=batch_size, tokens=tokens)

@@ -4,8 +4,8 @@ Each turn of the loop reads the commands that have come, has all ranks execute o
 sends their outputs back as an `Update`. With no request open, it sleeps until a command comes.
 
 All that depends on time or on the order of arrival is decided here, once: which ranks get a request
-(placement.py), when its grammar is ready (compilations.py), and when a draft has loaded or has
-taken too long.
+(placement.py), when its grammar is ready (compilations.py), how many prompt tokens a step reads
+(engine/pacer.py), and when a draft has loaded or has taken too long.
 """
 
 import time
@@ -22,6 +22,7 @@ from specdecode_control.stats import Stats
 from specdecode_runtime.core.config import EngineConfig
 from specdecode_runtime.core.ledger import Ledger
 from specdecode_runtime.core.messages import EngineOutput, EngineRequest
+from specdecode_runtime.core.pace import UNTIMED, slowest
 from specdecode_runtime.deadline import Deadline
 from specdecode_runtime.engine.stats import join_stats
 from specdecode_runtime.executor.compilations import Compilations
@@ -74,6 +75,7 @@ class Leader:
         self._compilations = Compilations(config.parallelism.tensor, self._instruct, self._refuse)
         self._loading: _Loading | None = None
         self._refit_is_wanted = False
+        self._pace = UNTIMED
         self._ledger = Ledger()
         self._stats: dict[int, Stats] = {}
         self.first_stats = self._join(
@@ -114,7 +116,8 @@ class Leader:
     def _execute_step(self, *, step: bool, wants_stats: bool) -> None:
         instructions, self._instructions = self._instructions, []
         update, self._update = self._update, Update()
-        reports = self._worker.execute_step(StepInput(instructions, step, wants_stats))
+        reports = self._worker.execute_step(StepInput(instructions, step, wants_stats, self._pace))
+        self._pace = slowest(report.wished_pace for report in reports)
         for output in (output for report in reports for output in report.outputs):
             update.outputs.append(output)
             self._placement.observe(output)

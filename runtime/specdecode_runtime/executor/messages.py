@@ -17,6 +17,7 @@ from specdecode_control.policy import Policy
 from specdecode_control.stats import Stats
 from specdecode_runtime.core.config import EngineConfig
 from specdecode_runtime.core.messages import EngineOutput, EngineRequest
+from specdecode_runtime.core.pace import UNTIMED, Pace
 
 RANK_COMMAND = sys.executable, "-P", "-m", "specdecode_runtime.executor.process"
 """Takes the socket's file descriptor."""
@@ -176,6 +177,7 @@ class StepInput:
     instructions: list[Instruction]
     step: bool
     wants_stats: bool
+    pace: Pace = UNTIMED
 
 
 @dataclass
@@ -189,5 +191,6 @@ class StepOutput:
     outputs: list[EngineOutput] = field(default_factory=list)
     stats: Stats | None = None
     """Its counters for each draft hold only what has happened since the last ones."""
+    wished_pace: Pace | None = None
     wants_refit: bool = False
     delays_refit: bool = False

@@ -67,12 +67,12 @@ class Worker:
         step_input = broadcast_object(self._ranks.stage, step_input)
         outputs = [output for each in step_input.instructions for output in self._handle(each)]
         if step_input.step:
-            outputs += self.engine.step()
+            outputs += self.engine.step(step_input.pace)
         drops = [Drop(*crash) for crash in self.engine.speculator.take_crashes()]
         report = StepOutput(self._load_result(), self._compile_results(), drops)
         report.wants_refit, report.delays_refit = self._refits.report(self._load)
         if self._ranks.tensor.rank == 0:
-            report.outputs = outputs
+            report.outputs, report.wished_pace = outputs, self.engine.wished_pace
             if step_input.wants_stats or any(output.finish for output in outputs):
                 report.stats = self.engine.stats()
                 self.engine.ledger.clear()  # Rank 0 keeps the replica's totals.

@@ -9,9 +9,10 @@ decoding requests evenly, and a long prompt's chunks follow each other. A reques
 for as long as a pass of it is on its way.
 """
 
+import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from specdecode_control.policy import MAX_TREE_NODES, Band
 from specdecode_runtime.core.request import Request, ScheduledRequest
@@ -19,7 +20,7 @@ from specdecode_runtime.kv_cache.manager import KvCacheManager
 
 _FAIR_SHARE = 8
 """The sequences that one API request may run while another waits, or half of a small batch."""
-_SHARE_FOR_SHORT_PROMPTS = 0.75
+_SHARE_FOR_SHORT_PROMPTS = 0.875
 """Of a step's prompt tokens. The rest keep a long prompt moving, however many short ones come."""
 
 
@@ -72,16 +73,18 @@ class Scheduler:
         return request
 
     def schedule(
-        self, band_for: Callable[[int], Band], least_room: int = 0
+        self, band_for: Callable[[int], Band], least_room: int = 0, prompt_tokens: float = math.inf
     ) -> list[ScheduledRequest]:
         """`band_for` gives the bounds of this step's trees, from the size of the batch.
 
         A request that gets a tree also gets at least `least_room` slots after its text.
+        `prompt_tokens` shortens this step's chunk.
         """
         if not (stalled := self._make_room()):
             self._admit()
         batch = self._micro_batch(stalled) if self._stages > 1 else self.running.values()
-        scheduled = self._share_out(batch, band_for(len(batch)), least_room)
+        chunks = self._chunks(batch, prompt_tokens)
+        scheduled = self._share_out(batch, chunks, band_for(len(batch)), least_room)
         for item in scheduled:
             item.request.passes += 1
             item.request.sent = item.end
@@ -188,25 +191,30 @@ class Scheduler:
         short = sum(each for each in running if each <= self._chunk_size)
         return sum(running) < self._chunk_size or short + prompt <= self._passing_size
 
-    def _chunks(self, batch: Collection[Request]) -> dict[Request, int]:
-        """First come, first served, but a later prompt goes first if that ends it."""
+    def _chunks(self, batch: Collection[Request], paced: float) -> dict[Request, int]:
+        """Shares a step's prompt tokens. First come, first served, but short prompts pass."""
         prompts = [request for request in batch if not request.decoding]
-        chunks, left = dict[Request, int](), self._chunk_size
-        for request in prompts[1:]:
-            if self._chunk_size - left + request.unsent <= self._passing_size:
-                chunks[request] = request.unsent
-                left -= request.unsent
+        chunks, left = dict.fromkeys(prompts, 0), int(min(paced, self._chunk_size))
+        if prompts and prompts[0].unsent > left:
+            for_short = int(left * _SHARE_FOR_SHORT_PROMPTS)
+            for_long = left - for_short
+            for request in prompts[1:]:
+                if request.unsent < min(self._passing_size + 1, prompts[0].unsent):
+                    chunks[request] = min(request.unsent, for_short)
+                    for_short -= chunks[request]
+            # Unless the step is paced, a whole chunk would hold the short ones' first tokens up.
+            keeps_short = any(chunks.values()) and paced == math.inf
+            left = for_long + (0 if keeps_short else for_short)
         for request in prompts:
-            if request not in chunks:
-                chunks[request] = min(request.unsent, left)
-                left -= chunks[request]
+            more = min(request.unsent - chunks[request], left)
+            chunks[request], left = chunks[request] + more, left - more
         return chunks
 
     def _share_out(
-        self, batch: Collection[Request], band: Band, least_room: int
+        self, batch: Collection[Request], chunks: Mapping[Request, int], band: Band, least_room: int
     ) -> list[ScheduledRequest]:
         """Trees get only spare pages: speculation never preempts."""
-        chunks, scheduled = self._chunks(batch), []
+        scheduled = []
         for request in batch:
             if request.decoding:
                 end = len(request.tokens) + bool(request.ahead)

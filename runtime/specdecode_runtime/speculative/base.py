@@ -22,7 +22,8 @@ where `step.may_read` is set.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,9 +33,10 @@ from torch import Tensor
 from specdecode_control.policy import Band
 from specdecode_kernels.trees.interface import MAX_NODES, Accepted, DraftTrees
 from specdecode_runtime.core.in_flight import InFlightTokens
+from specdecode_runtime.core.pace import UNTIMED, Pace
 from specdecode_runtime.core.request import Request, ScheduledRequest
 from specdecode_runtime.core.span import Span
-from specdecode_runtime.core.streams import Download, integers
+from specdecode_runtime.core.streams import Download, Mark, integers
 from specdecode_runtime.runner.graphs.replay import GraphCapture
 from specdecode_runtime.runner.model_runner import ModelRunnerOutput
 from specdecode_runtime.runner.target import Target
@@ -42,6 +44,28 @@ from specdecode_runtime.runner.target import Target
 EarlyExit = Callable[[Sequence[Request], DraftTrees, Tensor], list[int]]
 """Takes the growing trees and their frontiers, and says how many frontier nodes of each are worth
 expanding. It reads the device."""
+
+
+class PromptReading:
+    """What a drafter spends on prompts in one step. The tuner and a canary count it apart from
+    drafting, since it comes once for each request."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tokens = 0
+        self._device = device
+        self._marks: list[tuple[Mark, Mark]] = []
+
+    @contextmanager
+    def timing(self, tokens: int) -> Iterator[None]:
+        started = Mark(self._device)
+        yield
+        self.tokens += tokens
+        self._marks.append((started, Mark(self._device)))
+
+    @property
+    def seconds(self) -> float:
+        """Once the step has been committed."""
+        return sum(ended.since(started) for started, ended in self._marks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +78,8 @@ class DraftStep:
     in_flight: InFlightTokens
     may_read: bool
     """Whether the host may read the device. If so, no step is in flight."""
+    prompt_reading: PromptReading
+    pace: Pace = UNTIMED
     early_exit: EarlyExit | None = None
 
 

@@ -20,13 +20,14 @@ from specdecode_control.policy import NO_SPECULATION, Band
 from specdecode_control.stats import DraftState
 from specdecode_runtime.core.in_flight import InFlightTokens
 from specdecode_runtime.core.ledger import Ledger
+from specdecode_runtime.core.pace import Pace
 from specdecode_runtime.core.request import Request, ScheduledRequest
 from specdecode_runtime.core.tree import NO_TREE
 from specdecode_runtime.distributed.groups import Group
 from specdecode_runtime.runner.graphs.replay import GraphCapture
 from specdecode_runtime.runner.target import Target
 from specdecode_runtime.speculative.acceptance import AcceptanceTracker, DraftRecord
-from specdecode_runtime.speculative.base import DraftStep, VerifiedStep
+from specdecode_runtime.speculative.base import DraftStep, PromptReading, VerifiedStep
 from specdecode_runtime.speculative.ensemble import Ensemble
 from specdecode_runtime.speculative.faults import Faults
 from specdecode_runtime.speculative.probes import ProbeSchedule, StepConfig
@@ -59,6 +60,7 @@ class Speculation:
     """Whether the draft is still reading the tokens that it missed during the other's turn."""
     observers: Mapping[Draft, Ensemble]
     """Those that are resident, and so get the hidden states that they need from the pass."""
+    prompt_reading: PromptReading
     merged: MergedTrees | None = None
     replays: Sequence[ScheduledRequest] = ()
 
@@ -146,12 +148,25 @@ class Speculator:
         return self._config.drafts
 
     def propose(
-        self, scheduled: Sequence[ScheduledRequest], in_flight: InFlightTokens, *, may_read: bool
+        self,
+        scheduled: Sequence[ScheduledRequest],
+        in_flight: InFlightTokens,
+        pace: Pace,
+        *,
+        may_read: bool,
     ) -> Speculation:
         band, ensemble = self._config.drafts, self.resident.get(self.current)
         merged, replays = None, list[ScheduledRequest]()
+        reading = PromptReading(in_flight.device)
         if ensemble and band.depth:
-            step = DraftStep(scheduled=scheduled, band=band, in_flight=in_flight, may_read=may_read)
+            step = DraftStep(
+                scheduled=scheduled,
+                band=band,
+                in_flight=in_flight,
+                may_read=may_read,
+                prompt_reading=reading,
+                pace=pace,
+            )
             answer = self._call_together(
                 lambda: (ensemble.propose(step), ensemble.replays(scheduled))
             )
@@ -161,6 +176,7 @@ class Speculator:
             config=self._config,
             catches_up=self._catches_up,
             observers=self.resident,
+            prompt_reading=reading,
             merged=merged,
             replays=replays,
         )

@@ -135,7 +135,7 @@ def _work(stats: Stats) -> Iterator[Metric]:
         yield CounterMetricFamily(f"specdecode_{name}", meaning, value)
     seconds = {"draft": 0.0, "verify": 0.0, "prefill": 0.0}
     for cost in stats.step_costs:
-        seconds["draft"] += cost.draft_seconds
+        seconds["draft"] += cost.draft_seconds + cost.draft_read_seconds
         seconds["prefill" if cost.prefill else "verify"] += cost.verify_seconds
     busy = _counter("step_seconds", "Time spent in engine steps.", "phase")
     for phase, total in seconds.items():

@@ -9,6 +9,7 @@ the next slot, after DSpark has added the Markov bias of that node's own token.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -115,12 +116,13 @@ class BlockDrafter(Drafter):
 
     def _catch_up(self, step: DraftStep) -> list[ScheduledRequest]:
         """Stores missing context. Gives the requests that want a tree, and now lack none."""
-        budget, spans, ready = _CATCH_UP_TOKENS, [], []
+        budget, spans, ready, prompt_tokens = _CATCH_UP_TOKENS, [], [], 0
         for item in step.scheduled:
             request = item.request
             start, pace = self._progress[request], item.end - item.start + self.room
             end = max(min(self._features.known(request), start + pace + budget), start)
             budget -= max(end - start - pace, 0)
+            prompt_tokens += max(min(end, len(request.spec.prompt)) - start, 0)
             self._progress[request] = end
             if item.depth and end == request.computed:
                 ready.append(item)
@@ -130,7 +132,8 @@ class BlockDrafter(Drafter):
                 spans.append(Span([0] * (end - start), start, request.pages))
         self.is_behind = len(ready) < sum(item.depth > 0 for item in step.scheduled)
         if spans:
-            self._store(build_batch(spans, self._page_size, step.in_flight.device))
+            with step.prompt_reading.timing(prompt_tokens) if prompt_tokens else nullcontext():
+                self._store(build_batch(spans, self._page_size, step.in_flight.device))
         return ready
 
     def _blocks(self, step: DraftStep, ready: Sequence[ScheduledRequest]) -> Batch:

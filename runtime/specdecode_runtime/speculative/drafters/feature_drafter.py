@@ -49,8 +49,6 @@ class _FeatureDrafter(AutoregressiveDrafter):
     """The draft KV of tree nodes is never kept, since it came from guessed features. Accepted
     tokens are read again with the target's."""
 
-    _catch_up_tokens = 1024
-
     def __init__(
         self, model: FeatureModel, target: Target, capture: GraphCapture | None, steps: int = 1
     ) -> None:

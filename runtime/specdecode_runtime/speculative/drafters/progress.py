@@ -6,8 +6,19 @@ generation, which changes whenever the pool hands the page out for new contents.
 starts with cached pages is covered for as long as their marks are current.
 """
 
-from specdecode_runtime.core.request import Request
+from typing import Protocol
+
 from specdecode_runtime.kv_cache.pages import PagePool
+
+
+class Text(Protocol):
+    """A request, or an excerpt of one."""
+
+    @property
+    def pages(self) -> list[int]: ...
+
+    @property
+    def computed(self) -> int: ...
 
 
 class Progress:
@@ -16,9 +27,9 @@ class Progress:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self._marks: dict[int, int] = {}
-        self._lengths: dict[Request, int] = {}
+        self._lengths: dict[Text, int] = {}
 
-    def __getitem__(self, request: Request) -> int:
+    def __getitem__(self, request: Text) -> int:
         if request not in self._lengths:
             pool, length = self._pool, 0
             for page in request.pages[: request.computed // pool.page_size]:
@@ -28,11 +39,11 @@ class Progress:
             self._lengths[request] = length
         return self._lengths[request]
 
-    def __setitem__(self, request: Request, length: int) -> None:
+    def __setitem__(self, request: Text, length: int) -> None:
         size = self._pool.page_size
         for page in request.pages[self[request] // size : length // size]:
             self._marks[page] = self._pool.generations[page]
         self._lengths[request] = length
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: Text) -> None:
         self._lengths.pop(request, None)

@@ -1,7 +1,6 @@
 """STANDALONE: drafts with a small language model that has the target's tokenizer.
 
-It has its own embedding and head, and needs only the tokens, so it reads each prompt itself, in
-step with the target.
+It has its own embedding and head, and needs only the tokens, so it reads each prompt itself.
 """
 
 from functools import partial
@@ -47,8 +46,6 @@ def _forward(model: Decoder, cache: KvStorage, batch: Batch) -> Tensor:
 
 
 class StandaloneDrafter(AutoregressiveDrafter):
-    _catch_up_tokens = 64
-
     def __init__(
         self,
         model: Decoder,
@@ -73,7 +70,7 @@ class StandaloneDrafter(AutoregressiveDrafter):
         size, moves = self._page_size, []
         rows = zip(*(field.tolist() for field in builder.expanded.fields), strict=True)
         for frontier, row in zip(builder.frontiers, rows, strict=True):
-            request, start = frontier.item.request, frontier.item.end
+            request, start, pages = frontier.item.request, frontier.text_end, frontier.pages
             if request not in step.rows:  # The builder is of a step that was thrown away.
                 continue
             expanded = Tree.from_row(*(field[: frontier.column] for field in row))
@@ -81,13 +78,8 @@ class StandaloneDrafter(AutoregressiveDrafter):
             for depth, node in enumerate(nodes):
                 if (column := expanded.columns[node - 1]) != depth:
                     source, destination = start + column, start + depth
-                    moves.append(
-                        (
-                            slot_of(request.pages, size, source),
-                            slot_of(request.pages, size, destination),
-                        )
-                    )
-            self._progress[request] = start + len(nodes)
+                    moves.append((slot_of(pages, size, source), slot_of(pages, size, destination)))
+            self._excerpts.mark_read(self._excerpts[request], start + len(nodes))
         self._cache.move(moves)
 
     def resize(self, target: Target, capture: GraphCapture | None) -> None:

@@ -34,6 +34,9 @@ class Frontier:
     link: Link
     depth: int
     """How deep the tree may get."""
+    pages: Sequence[int]
+    skipped: int
+    """The tokens of the request that the draft has left out, as have `pages` and `link`."""
     column: int = ROOT
     """The column of the frontier's first node, among the nodes that have draft KV."""
     count: int = 1
@@ -42,13 +45,17 @@ class Frontier:
     """The most nodes that the tree can have by now."""
 
     @property
+    def text_end(self) -> int:
+        return self.item.end - self.skipped
+
+    @property
     def next_column(self) -> int:
         return self.column + self.count
 
     def span(self) -> Span:
         """The draft model's work on the frontier."""
-        cached, pages = self.item.end + self.column, self.item.request.pages
-        return Span([0] * self.count, cached, pages, self.count, self.link)
+        cached = self.text_end + self.column
+        return Span([0] * self.count, cached, self.pages, self.count, self.link)
 
     def span_after(self, chain: Span) -> Span:
         """As `span`, for a draft layer that has read neither `chain` nor any of the tree."""
@@ -57,9 +64,17 @@ class Frontier:
 
 class TreeBuilder:
     def __init__(
-        self, step: DraftStep, chains: Mapping[ScheduledRequest, Span], depth: int, page_size: int
+        self,
+        step: DraftStep,
+        chains: Mapping[ScheduledRequest, Span],
+        depth: int,
+        page_size: int,
+        skipped: Mapping[ScheduledRequest, int] | None = None,
     ) -> None:
-        """`chains` holds the known tokens that lack draft KV. Those with an output get a tree."""
+        """`chains` holds the known tokens that lack draft KV. Those with an output get a tree.
+
+        `skipped` is for a draft that reads excerpts, along which the chains then count.
+        """
         self.chains = dict(chains)
         """With room for as many tokens as the step in flight may add."""
         self.frontiers: list[Frontier] = []
@@ -69,10 +84,14 @@ class TreeBuilder:
         for item, chain in chains.items():
             if chain.outputs:
                 link = in_flight.link(item.request, len(self.frontiers), moves_along=False)
+                gap = skipped[item] if skipped else 0
+                link = link._replace(known=link.known - gap)
                 tokens = [*chain.tokens, *[0] * item.request.ahead]
                 self.chains[item] = replace(chain, tokens=tokens, link=link)
                 moving = link._replace(moves_along=True)
-                self.frontiers.append(Frontier(item, moving, min(item.depth, depth)))
+                self.frontiers.append(
+                    Frontier(item, moving, min(item.depth, depth), chain.pages, gap)
+                )
         self.growing = list(self.frontiers)
         self._best = self.expanded = in_flight.no_trees
         # A node needs a column for its child too, so a tree of one node expands none.
