@@ -11,6 +11,7 @@ import uuid
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from inspect import signature
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -102,7 +103,9 @@ class _Library:
     def __init__(self, group):
         self.sizes = []
         """Of each call, in bytes."""
-        self._group, self._registered, self._captured = group, {}, 0
+        self.states = {}
+        """Those that have not been disposed of, by handle."""
+        self._group, self._handles = group, count(1)
         for name, parameters in RECORD["operations"].items():
             assert list(signature(getattr(self, name)).parameters) == parameters
 
@@ -116,25 +119,33 @@ class _Library:
         self._signals, self._rank = ipc_tensors, rank
         # The library takes the count of elements for a count of bytes.
         self._table = _memory(rank_data.data_ptr(), rank_data.numel()).view(-1, _ROW_BYTES)
-        return id(self)
+        handle = next(self._handles)
+        self.states[handle] = SimpleNamespace(registered={}, captured=0)
+        return handle
+
+    def dispose(self, fa):
+        del self.states[fa]
 
     def register_buffer(self, fa, fake_ipc_ptrs):
-        assert (fa, len(fake_ipc_ptrs)) == (id(self), len(self._signals))
-        row = self._registered[fake_ipc_ptrs[self._rank]] = len(self._registered)
+        assert not _Graph.capturing, "its blocking copy would break the capture"
+        assert len(fake_ipc_ptrs) == len(self._signals)
+        registered = self.states[fa].registered
+        row = registered[fake_ipc_ptrs[self._rank]] = len(registered)
         self._table[row].view(torch.int64)[: len(fake_ipc_ptrs)] = torch.tensor(fake_ipc_ptrs)
 
     def all_reduce(self, fa, inp, out, reg_buffer, reg_buffer_sz_bytes):
-        assert (fa, inp.dtype, inp.numel()) == (id(self), out.dtype, out.numel())
+        state = self.states[fa]
+        assert (inp.dtype, inp.numel()) == (out.dtype, out.numel())
         assert inp.is_contiguous()
         assert out.is_contiguous()
         assert 0 < inp.nbytes <= reg_buffer_sz_bytes
         assert inp.nbytes % 16 == reg_buffer % 16 == 0
         self.sizes.append(inp.nbytes)
         if _Graph.capturing:
-            row, self._captured = len(self._registered) + self._captured, self._captured + 1
+            row, state.captured = len(state.registered) + state.captured, state.captured + 1
             _Graph.capturing.launches.append(lambda: self._launch(inp, out, reg_buffer, row))
         else:
-            self._launch(inp, out, reg_buffer, self._registered[reg_buffer])
+            self._launch(inp, out, reg_buffer, state.registered[reg_buffer])
 
     def _launch(self, inp, out, staging, row):
         size = inp.nbytes
