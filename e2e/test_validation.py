@@ -75,8 +75,14 @@ def overlap(**fields):
         (speculation(ngram={"minBreadth": 11}), "ngram.minBreadth: .*must not exceed"),
         (speculation(ngram={"scope": "request", "capacity": 300}), "capacity: .*no effect"),
         ({"tuning": {"mode": "Sometimes"}}, "spec.tuning.mode: Unsupported"),
-        (layout(tensor=2, expert=3, nodes=4), r"6 ranks \(tensor 2 x expert 3 x .* among 4 nodes"),
-        (layout(pipeline=3, nodes=2), r"3 ranks .* x pipeline 3\) .* among 2 nodes"),
+        (
+            layout(tensor=2, expert=3, nodes=4),
+            r"6 ranks \(tensor 2 x expert 3 x pipeline 1\) .* among 4 nodes",
+        ),
+        (
+            layout(pipeline=3, nodes=2),
+            r"3 ranks \(tensor 1 x expert 1 x pipeline 3\) .* among 2 nodes",
+        ),
         (layout(nodes=2), "spec.parallelism.nodes: .*1 ranks .* among 2 nodes"),
         (layout(nodes=0), "spec.parallelism.nodes: Invalid"),
         (layout(tensor=2, dispatcher="Torch"), "dispatcher: .*Torch has no effect while expert"),

@@ -23,7 +23,10 @@ from tiny_models import write_model
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ({"tensor": 3, "nodes": 2, "address": "a:1"}, r"3 ranks \(tensor 3 x .*2 nodes"),
+        (
+            {"tensor": 3, "nodes": 2, "address": "a:1"},
+            r"3 ranks \(tensor 3 x expert 1 x pipeline 1\) .* among 2 nodes",
+        ),
         ({"tensor": 2, "nodes": 2}, "--dist-init-addr is needed"),
         ({"tensor": 2, "nodes": 2, "address": "host"}, "host:port"),
         ({"node_rank": 1}, "node rank 1 is not below 1"),
