@@ -7,7 +7,7 @@ one rank skips its collectives, so the same code runs without torch.distributed.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -43,6 +43,15 @@ class Stopwatch:
         self.seconds += time.perf_counter() - started
 
 
+@contextmanager
+def _registered(hooks: list[Callable[[], None]], hook: Callable[[], None]) -> Iterator[None]:
+    hooks.append(hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)
+
+
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
@@ -62,23 +71,13 @@ class Group:
         """The same ranks, for small messages that wait for no GPU and run no `checks`."""
         return self.host_twin or Group(self.rank, self.size, self.handle, self.waits)
 
-    @contextmanager
-    def checking(self, check: Callable[[], None]) -> Iterator[None]:
+    def checking(self, check: Callable[[], None]) -> AbstractContextManager[None]:
         """Calls `check` just before each collective. If it raises, that does not take place."""
-        self.checks.append(check)
-        try:
-            yield
-        finally:
-            self.checks.remove(check)
+        return _registered(self.checks, check)
 
-    @contextmanager
-    def after_each_sum(self, call: Callable[[], None]) -> Iterator[None]:
+    def after_each_sum(self, call: Callable[[], None]) -> AbstractContextManager[None]:
         """Calls `call` after the last collective of each `sum` that has any."""
-        self.after_sums.append(call)
-        try:
-            yield
-        finally:
-            self.after_sums.remove(call)
+        return _registered(self.after_sums, call)
 
     def share(self, total: int, rank: int | None = None) -> slice:
         """A rank's part of `total` items, as even as can be. By default, this one's."""
