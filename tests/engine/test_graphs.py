@@ -18,10 +18,10 @@ from specdecode_control.drafts import Drafts
 from specdecode_control.policy import Band
 from specdecode_runtime.cli.flag_groups import expand_groups
 from specdecode_runtime.cli.model_flags import ModelFlags
-from specdecode_runtime.core.config import EngineConfig
+from specdecode_runtime.core.config import MAX_GRAPH_TOKENS, EngineConfig
 from specdecode_runtime.core.messages import SamplingParams
 from specdecode_runtime.models.decoder import Decoder
-from specdecode_runtime.runner.graphs.buckets import MAX_TOKENS, buckets
+from specdecode_runtime.runner.graphs.buckets import buckets
 from specdecode_runtime.runner.graphs.selection import select_capture
 from tiny_drafts import TARGET, VOCAB, add_next_token_layer
 from tiny_models import write_model
@@ -43,7 +43,7 @@ def answers(results):
 @given(most=st.integers(1, 300), data=st.data())
 def test_every_batch_of_trees_has_a_bucket_that_is_little_larger(most, data):
     sequences = data.draw(st.integers(1, most))
-    tokens = data.draw(st.integers(sequences, min(64 * sequences, MAX_TOKENS)))
+    tokens = data.draw(st.integers(sequences, min(64 * sequences, MAX_GRAPH_TOKENS)))
     fitting = [b for b in buckets(most) if b.tokens >= tokens and b.sequences >= sequences]
     assert fitting[0].tokens <= max(32, 1.5 * tokens)
     assert fitting[0].sequences < 2 * sequences

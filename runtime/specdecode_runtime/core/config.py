@@ -7,6 +7,9 @@ from typing import Literal, Self
 from specdecode_control.drafts import Draft
 from specdecode_runtime.core.parallelism import Parallelism
 
+MAX_GRAPH_TOKENS = 512
+"""No CUDA graph holds a larger pass, which takes longer than launching its kernels does."""
+
 CPU_PREFILL_CHUNK = 512
 GPU_PREFILL_CHUNK = 2048
 """Even a matrix of 4,096 outputs then has about four tiles for each multiprocessor of an H100."""

@@ -27,7 +27,7 @@ from specdecode_runtime.models.preflight import DraftConfig
 from specdecode_runtime.models.registry import family_of
 from specdecode_runtime.models.settings import context_length
 
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8_e4m3": 1}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8_e4m3": 1}
 _QKV = "q_proj", "k_proj", "v_proj"
 
 
@@ -57,7 +57,7 @@ class _Packing:
             form = format.encoding.scheme if format.encoding else dtype
             form = "int8" if int8 and form in (dtype, "fp8") else form
             copies = matrix.experts // self.expert_size or 1
-            total[form] += copies * packed_bytes(format, *shape, _ITEM_BYTES[dtype], int8=int8)
+            total[form] += copies * packed_bytes(format, *shape, ITEM_BYTES[dtype], int8=int8)
         return total
 
     def _format(self, matrix: Matrix) -> Format:
@@ -91,7 +91,7 @@ def target_footprint(settings: EngineConfig, config: ModelConfig) -> Footprint:
     stages = layers_of_stages(config, layout.pipeline)
     weights = (packing.weigh(model_matrices(config, layout.tensor, own)) for own in stages)
     cache_type = dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-    costs = cache_costs(config, layout, context_length(settings, config), _ITEM_BYTES[cache_type])
+    costs = cache_costs(config, layout, context_length(settings, config), ITEM_BYTES[cache_type])
     return Footprint(max(weights, key=Counter.total), costs)
 
 
@@ -109,7 +109,7 @@ def draft_footprint(
     else:
         matrices = _head_matrices(target, found)
     specs = without_windows(config.cache_specs(tensor))
-    return Footprint(packing.weigh(matrices), CacheCosts.of(specs, _ITEM_BYTES[packing.dtype]))
+    return Footprint(packing.weigh(matrices), CacheCosts.of(specs, ITEM_BYTES[packing.dtype]))
 
 
 def _head_matrices(target: ModelConfig, found: DraftConfig) -> Iterator[Matrix]:

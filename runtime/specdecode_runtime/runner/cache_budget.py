@@ -21,7 +21,7 @@ from specdecode_runtime.core.config import EngineConfig
 from specdecode_runtime.distributed.groups import Ranks
 from specdecode_runtime.kv_cache.sizing import CacheCosts, CacheSize
 from specdecode_runtime.layers.config import ModelConfig
-from specdecode_runtime.models.footprint import draft_footprint
+from specdecode_runtime.models.footprint import ITEM_BYTES, draft_footprint
 from specdecode_runtime.models.preflight import check_configs
 from specdecode_runtime.runner.memory import free_on_a_gpu, graph_bytes
 
@@ -93,7 +93,7 @@ class CacheBudget:
             return DraftMemory()
         footprint = draft_footprint(self.config, target, draft, found)
         width = found.config.hidden_size
-        itemsize = 4 if target.float_type(self.config.dtype) == "float32" else 2
+        itemsize = ITEM_BYTES[target.float_type(self.config.dtype)]
         fixed = footprint.weights.total() + graph_bytes(self.config, found.config)
         is_head = found.kind is not Kind.STANDALONE
         # Only its tensors tell whether a head can borrow the target's embedding, and a token map

@@ -10,10 +10,11 @@ from dataclasses import replace
 import torch
 
 from specdecode_control.policy import MAX_TREE_NODES
-from specdecode_runtime.core.config import EngineConfig
+from specdecode_runtime.core.config import MAX_GRAPH_TOKENS, EngineConfig
 from specdecode_runtime.distributed.groups import Ranks
 from specdecode_runtime.kv_cache.sizing import CacheCosts, CacheSize
 from specdecode_runtime.layers.config import MlaConfig, ModelConfig
+from specdecode_runtime.models.footprint import ITEM_BYTES
 from specdecode_runtime.resources import spare_memory
 
 # On a CPU. The rest is for activations, and for two drafts while one replaces the other.
@@ -21,7 +22,6 @@ _SHARE_OF_SPARE_MEMORY = 0.4
 # The prefix cache fills whatever it is given, and a CPU serves few requests at once.
 _ENOUGH_FOR_A_CPU = 4 << 30
 
-_GRAPHED_TOKENS = 512
 _FP32_BYTES = 4
 _RELAYED_TAPS = 5  # A block draft has this many, and some lie on the last stage.
 # Graphs themselves, the libraries' workspaces, and memory lost between allocations.
@@ -50,7 +50,7 @@ def free_on_a_gpu(config: EngineConfig, model: ModelConfig, ranks: Ranks) -> int
 def graph_bytes(config: EngineConfig, model: ModelConfig) -> int:
     """The activations of a model's largest graph, and its buffer for each layer's states."""
     width = _activation_width(model) + 2 * (model.layers + 1) * model.hidden_size
-    return _FP32_BYTES * _GRAPHED_TOKENS * width * config.cuda_graphs
+    return _FP32_BYTES * MAX_GRAPH_TOKENS * width * config.cuda_graphs
 
 
 def _working_bytes(config: EngineConfig, model: ModelConfig, expert_ranks: int) -> int:
@@ -87,9 +87,9 @@ def _dispatched_bytes(config: EngineConfig, model: ModelConfig, expert_ranks: in
     if not (experts := model.experts) or expert_ranks == 1:
         return 0
     chosen, hidden = experts.routing.chosen, model.hidden_size
-    rows = expert_ranks * _GRAPHED_TOKENS * config.cuda_graphs
+    rows = expert_ranks * MAX_GRAPH_TOKENS * config.cuda_graphs
     rows += min(expert_ranks, chosen) * (config.prefill_chunk + config.max_running_requests)
-    itemsize = _FP32_BYTES if model.float_type(config.dtype) == "float32" else 2
+    itemsize = ITEM_BYTES[model.float_type(config.dtype)]
     # A row has results for all of its experts, even those that are elsewhere. It also lies in two
     # messages each way, and in fp32 before and after the experts.
     results = chosen * (hidden * _FP32_BYTES + experts.inner_size * itemsize)
