@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 from simulator import (
+    CEILING,
     CHAT,
     COPYING,
     CPU,
@@ -41,6 +42,10 @@ def test_it_reaches_the_best_fixed_setting(hardware, traffic, size):
 @HARDWARE
 def test_the_first_policy_already_runs_well(hardware):
     assert Simulation(hardware, 1).rate(CHAT) >= 0.85 * best(hardware, CHAT, 1)
+
+
+def test_the_first_policy_leaves_room_for_easy_text():
+    assert Simulation(CPU, 1).rate(COPYING) >= 0.95 * best(CPU, COPYING, 1)
 
 
 @HARDWARE
@@ -94,6 +99,8 @@ SMALL_TARGET = Hardware(0.04, knee=6, draft_share=0.25)
 def test_the_figures_of_each_change_are_near_the_true_ones(hardware, traffic):
     """An interval has over 100 steps here. With fewer, chance alone moves a figure by 15%."""
     simulation, said, true = Simulation(hardware, 1), [], []
+    if not hardware.runs_ahead:  # Its own first policy would need no change.
+        simulation.policy = Simulation(hardware, 1, ceiling=replace(CEILING, steps=2)).policy
     for _ in range(6):
         before = simulation.rate(traffic)
         reason = simulation.run(traffic).reasons[-1] or ""

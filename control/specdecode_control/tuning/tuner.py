@@ -84,7 +84,15 @@ def suits(policy: Policy, limits: Limits) -> bool:
 def _first_band(evidence: Evidence, start: int, ceiling: Band) -> Band:
     size = evidence.batch_sizes.get(start, start + start // 2 if start > 2 else start)
     model = ThroughputModel(evidence.costs, evidence.guesses, size, ceiling)
-    return _with_probes(model.best(), model, evidence, size, ceiling)
+    best = model.best()
+    if best.band.depth and size == 1 and not evidence.costs.overlap_schedule:
+        # The prior knows of no easy stretches. Prices cut off the levels that are not used.
+        more = min(best.band.steps, ceiling.depth - best.band.steps)
+        nodes = min(best.band.draft_tokens + more, ceiling.draft_tokens)
+        best = model.forecast(
+            model.priced(best.band.steps + more, best.band.top_k, nodes, best.rate)
+        )
+    return _with_probes(best, model, evidence, size, ceiling)
 
 
 def _retune(
