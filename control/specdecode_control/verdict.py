@@ -70,9 +70,9 @@ class Comparison:
         return "slower" if low > 1 + slowdown else None
 
 
-def sample(stable: Iterable[StepCost], candidate: Iterable[StepCost]) -> Sample | None:
+def sample(stable: Sequence[StepCost], candidate: Sequence[StepCost]) -> Sample | None:
     """None until each draft has had a turn."""
-    found = Sample(_efforts(stable), _efforts(candidate))
+    found = Sample(_efforts(stable, candidate), _efforts(candidate, stable))
     is_enough = all(_total(side.values()).steps >= _STEPS_A_SAMPLE for side in found)
     return found if is_enough else None
 
@@ -95,13 +95,13 @@ def compare(samples: Sequence[Sample]) -> Comparison | None:
     )
 
 
-def _efforts(costs: Iterable[StepCost]) -> _ByBand:
+def _efforts(costs: Sequence[StepCost], others: Sequence[StepCost]) -> _ByBand:
     """Catching up is a cost of alternating, which a promoted draft would not pay.
 
     Prompts are read in steps of any kind, so that time is spread over the tokens of all of them.
     """
     costs = [cost for cost in costs if cost.batch_size > 0]
-    reading = reading_seconds_a_token(costs)
+    reading = reading_seconds_a_token(costs, sum(cost.committed_tokens for cost in others))
     return _pool(
         {
             band_of(cost.batch_size): Effort(

@@ -41,9 +41,9 @@ def test_reading_prompts_and_catching_up_are_left_out(mark):
 
 
 @pytest.mark.parametrize("marks", [{}, {"prefill": True}, {"catch_up": True}], ids=str)
-def test_the_drafts_own_reading_of_prompts_counts_in_any_kind_of_step(marks):
+def test_a_drafts_reading_in_any_kind_of_step_is_spread_over_both_drafts_tokens(marks):
     reading = steps(1, draft_read_seconds=6, **marks)
-    assert compare([steps(1)], [steps(1), reading]).ratio == pytest.approx(1 + 6 / 30)
+    assert compare([steps(1)], [steps(1), reading]).ratio == pytest.approx(1 + 6 / 45)
 
 
 def test_too_little_gives_no_verdict():

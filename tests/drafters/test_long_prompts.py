@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from engines import CHAIN, job, prompt_of, record_trees, run, run_one, start
+from specdecode_control.drafts import Drafts
+from specdecode_control.policy import Policy, Probes
 from specdecode_runtime.core.pace import Pace
 from specdecode_runtime.speculative.drafters import reading
 from tiny_drafts import MODEL_DRAFTS, TARGET, VOCAB
@@ -40,7 +42,7 @@ def test_the_first_token_does_not_wait_for_the_draft(drafts, name):
         pass
     assert tokens_read(engine) == 0
     engine.step()
-    assert tokens_read(engine) == len(PROMPT)
+    assert tokens_read(engine) == 64, "a pass is never longer than a chunk"
     assert sum(cost.draft_read_seconds for cost in engine.stats().step_costs) > 0
 
 
@@ -89,6 +91,37 @@ def test_answers_that_stop_early_teach_it_not_to_read(drafts):
     [*_, stop] = run_one(start(TARGET), job(PROMPT, 3)).tokens
     run(engine, [job(PROMPT, 90, stop_token_ids=frozenset([stop]))], pace=slow_reader)
     assert tokens_read(engine) == 0
+
+
+def test_a_probe_reads_a_prompt_that_does_not_seem_to_pay(drafts):
+    probes = Probes(every=4, steps=2, top_k=1, draft_tokens=3)
+    engine = start(TARGET, drafts["standalone"], replace(TUNED, probes=probes))
+    run(engine, [job(PROMPT)], pace=lambda: Pace(draft_tokens_an_output=0.01))
+    assert tokens_read(engine) >= len(EXCERPT) - 16
+
+
+def test_an_aborted_read_does_not_bind_the_next_request(drafts):
+    engine = start(TARGET, drafts["standalone"], TUNED)
+    engine.add(job(PROMPT, id="aborted"))
+    while not tokens_read(engine):
+        engine.step(Pace(draft_tokens=OPENING, draft_tokens_an_output=1000))
+    engine.end("aborted")
+    run(engine, [job(PROMPT)], pace=slow_reader)
+    assert tokens_read(engine) == len(EXCERPT)
+
+
+def test_a_new_heads_replays_leave_room_for_new_prompts(drafts):
+    engine = start(TARGET)
+    for seed in range(4):
+        engine.add(job(prompt_of(160, seed, VOCAB), 80, id=str(seed)))
+    for _ in range(4):
+        engine.step(engine.wished_pace)
+    engine.use(Drafts(stable=drafts["eagle3"]))
+    engine.speculator.policy = Policy(bands=(CHAIN,))
+    rests = [
+        not engine.wished_pace.prompt_tokens for _ in range(30) if engine.step(engine.wished_pace)
+    ]
+    assert 1 <= sum(rests) <= 3
 
 
 def test_the_reading_is_spread_over_steps(drafts):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from engines import NGRAM, job, prompt_of, run, start
+from engines import CHAIN, NGRAM, job, prompt_of, run, start
 from specdecode_control.stats import StepCost
 from specdecode_runtime.core.pace import Pace, slowest
 from specdecode_runtime.engine.pacer import Pacer
@@ -67,6 +67,23 @@ def test_a_drafts_reading_is_weighed_against_a_step_and_an_output():
     pacer.add_step(cost(1, draft_read_tokens=300, draft_read_seconds=3))
     wish = pacer.wish(decoding=False)
     assert (wish.draft_tokens, wish.draft_tokens_an_output) == pytest.approx((200, 50))
+
+
+def test_one_stalled_read_is_forgotten_at_the_next():
+    pacer = Pacer()
+    for seconds in (300, 3):
+        pacer.add_step(cost(1, draft_read_tokens=300, draft_read_seconds=seconds))
+    assert pacer.wish(decoding=False).draft_tokens == pytest.approx(200)
+
+
+def test_prompts_that_get_no_tokens_do_not_count_towards_the_band():
+    engine, sizes = start(TARGET), []
+    engine.add(job([5], id="stream"))
+    engine.step()
+    for seed in range(4):
+        engine.add(job(prompt_of(20, seed, VOCAB), id=str(seed)))
+    engine.scheduler.schedule(lambda size: sizes.append(size) or CHAIN, prompt_tokens=0)
+    assert sizes == [1]
 
 
 def test_the_slowest_busy_rank_sets_the_pace():

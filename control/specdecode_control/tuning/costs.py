@@ -43,9 +43,12 @@ def band_of(batch_size: int) -> int:
     return BAND_STARTS[bisect_right(BAND_STARTS, batch_size) - 1]
 
 
-def reading_seconds_a_token(steps: Sequence[StepCost]) -> float:
-    """What the draft spent on prompts in those steps, for each token that they committed."""
-    tokens = sum(step.committed_tokens for step in steps)
+def reading_seconds_a_token(steps: Sequence[StepCost], tokens_of_others: int) -> float:
+    """What the draft spent on prompts in those steps, for each token of the answers.
+
+    On a canary, a draft reads every prompt but takes turns with another, whose tokens count too.
+    """
+    tokens = sum(step.committed_tokens for step in steps) + tokens_of_others
     return sum(step.draft_read_seconds for step in steps) / max(tokens, 1)
 
 
@@ -104,7 +107,7 @@ class CostModel:
         """What reading prompts adds to a step for each token that one of its requests gains."""
         return batch_size * self.reading.value * self.verify(1, 1)
 
-    def after_reading(self, steps: Sequence[StepCost]) -> "CostModel":
+    def after_reading(self, steps: Sequence[StepCost], tokens_of_others: int) -> "CostModel":
         """Learns from steps of all kinds. A probe's reading counts as part of the probe."""
         steps = [step for step in steps if not step.probe]
         seconds = sum(step.draft_read_seconds for step in steps)
@@ -114,7 +117,7 @@ class CostModel:
         )
         if not tokens:
             return self
-        share = seconds / tokens / self.verify(1, 1)
+        share = seconds / (tokens + tokens_of_others) / self.verify(1, 1)
         return replace(self, reading=self.reading.joined(share, tokens, _READING_MEMORY_TOKENS))
 
     def after(self, steps: Sequence[StepCost]) -> "CostModel":

@@ -53,7 +53,8 @@ class Evidence:
     def after(self, window: Window) -> "Evidence":
         decoding = [step for step in window.costs if step.only_decodes]
         costs = self.costs.after([step for step in decoding if not step.overlap_trial])
-        costs, reading = costs.after_reading(window.costs), reading_seconds_a_token(window.costs)
+        costs = costs.after_reading(window.costs, window.tokens_of_others)
+        reading = reading_seconds_a_token(window.costs, window.tokens_of_others)
         by_size, steps = Counter[int](), Counter(self.steps)
         seconds = plain_seconds = 0.0
         for step in decoding:

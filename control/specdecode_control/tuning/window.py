@@ -17,6 +17,8 @@ class Window:
 
     costs: tuple[StepCost, ...] = ()
     slots: tuple[Slot, ...] = ()
+    tokens_of_others: int = 0
+    """What other drafters committed on those engines meanwhile."""
 
 
 def between(readings: Iterable[tuple[Stats | None, Stats]], drafter: str) -> Window:
@@ -32,4 +34,5 @@ def between(readings: Iterable[tuple[Stats | None, Stats]], drafter: str) -> Win
     return Window(
         tuple(cost for cost in add_costs(costs) if cost.drafter == drafter),
         tuple(slot for slot in add_slots(slots) if slot.trees > 0),
+        sum(cost.committed_tokens for cost in costs if cost.drafter != drafter),
     )

@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NoReturn
 
 from specdecode_control.drafts import Draft, Drafts
@@ -103,6 +104,7 @@ class Engine:
             parts = target, self._runner, self.scheduler, self.speculator, self._capture
             self.resizer = CacheResizer(target.budget, *parts, commit_in_flight=self.drain)
         self._calibration: tuple[tuple[int, float], ...] = ()
+        self._prefill_chunk = config.prefill_chunk
         self._instance = uuid.uuid4().hex
 
     @property
@@ -124,6 +126,8 @@ class Engine:
         waits = not self._overlaps or speculator.needs_latest_tokens(len(scheduler.running))
         if self._in_flight and (waits or not scheduler.has_room()):
             outputs += self._commit()
+        # Memory is reserved for the activations of one chunk.
+        pace = replace(pace, draft_tokens=min(pace.draft_tokens, self._prefill_chunk))
         scheduled = scheduler.schedule(speculator.begin_step, speculator.room, pace.prompt_tokens)
         launched = self._phases.launch(scheduled, self._in_flight, pace, may_read=waits)
         outputs += self._commit()

@@ -40,7 +40,8 @@ class Pacer:
         seconds = cost.draft_seconds + cost.verify_seconds
         if cost.draft_read_tokens >= _FEWEST_TOKENS:
             each = cost.draft_read_seconds / cost.draft_read_tokens
-            self._draft_token_seconds = _smoothed(self._draft_token_seconds, each)
+            # It falls at once: a stall or a small pass only overstates, and then little is read.
+            self._draft_token_seconds = min(_smoothed(self._draft_token_seconds, each), each)
         self._steps_since_rest = self._steps_since_rest + 1 if cost.prefill else 0
         if not cost.prefill:
             self._seconds = _smoothed(self._seconds, seconds)

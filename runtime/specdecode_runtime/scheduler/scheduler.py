@@ -84,7 +84,8 @@ class Scheduler:
             self._admit()
         batch = self._micro_batch(stalled) if self._stages > 1 else self.running.values()
         chunks = self._chunks(batch, prompt_tokens)
-        scheduled = self._share_out(batch, chunks, band_for(len(batch)), least_room)
+        size = len(batch) - sum(not count for count in chunks.values())
+        scheduled = self._share_out(batch, chunks, band_for(size), least_room)
         for item in scheduled:
             item.request.passes += 1
             item.request.sent = item.end

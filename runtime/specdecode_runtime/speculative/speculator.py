@@ -167,8 +167,9 @@ class Speculator:
                 prompt_reading=reading,
                 pace=pace,
             )
+            may_replay = scheduled if pace.prompt_tokens else ()
             answer = self._call_together(
-                lambda: (ensemble.propose(step), ensemble.replays(scheduled))
+                lambda: (ensemble.propose(step), ensemble.replays(may_replay))
             )
             merged, replays = answer or (None, [])
         return Speculation(

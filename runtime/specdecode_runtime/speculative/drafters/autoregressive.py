@@ -26,6 +26,7 @@ from specdecode_runtime.speculative.drafters.excerpts import Excerpt, Excerpts
 from specdecode_runtime.speculative.drafters.head import DraftHead
 from specdecode_runtime.speculative.drafters.reading import ReadingPolicy
 from specdecode_runtime.speculative.drafters.tree_builder import TreeBuilder
+from specdecode_runtime.speculative.probes import ProbingBand
 
 # Enough to make up for another draft's turn in a few steps, however large the batch.
 _CATCH_UP_TOKENS_A_REQUEST = 8
@@ -94,12 +95,20 @@ class AutoregressiveDrafter(Drafter):
 
     def _wanted(self, step: DraftStep) -> _Wanted:
         """The requests that the draft works for in this step."""
-        wanted = {}
-        for item in step.scheduled:
-            if item.depth and self._fits(item):
-                request = item.request
-                if tail := self._reading.tail(request, self._excerpts.unread(request), step):
-                    wanted[item] = self._excerpts.choose(request, tail)
+        excerpts, reading, wanted = self._excerpts, self._reading, {}
+
+        def planned(request: Request) -> Excerpt:
+            return excerpts.plan(request, reading.tail(request, step))
+
+        items = [item for item in step.scheduled if item.depth and self._fits(item)]
+        for item in items:
+            excerpt = planned(item.request)
+            if reading.pays(item.request, excerpts.unread(excerpt), step):
+                wanted[item] = excerpts.adopt(excerpt)
+        # A draft that never read again would never be found to be faster than was measured.
+        if items and not wanted and isinstance(step.band, ProbingBand):
+            item = max(items, key=lambda item: reading.answer_time(item.request, step))
+            wanted[item] = excerpts.adopt(planned(item.request))
         return wanted
 
     def _prompts(self, wanted: _Wanted, budget: int) -> dict[ScheduledRequest, Span]:

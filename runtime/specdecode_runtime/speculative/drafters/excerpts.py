@@ -68,25 +68,31 @@ class Excerpts:
     def __getitem__(self, request: Request) -> Excerpt:
         return self._excerpts[request]
 
-    def unread(self, request: Request) -> int:
-        """The tokens that the draft would have to read if it skipped no more of them."""
-        if excerpt := self._excerpts.get(request):
-            return excerpt.length_of(len(request.tokens)) - self._progress[excerpt]
-        return len(request.tokens) - self._last_claim(request)[0]
+    def __contains__(self, request: Request) -> bool:
+        return request in self._excerpts
 
-    def choose(self, request: Request, tail: float) -> Excerpt:
-        """Gives the request an excerpt, or a new one if far more than `tail` tokens are unread."""
+    def plan(self, request: Request, tail: float) -> Excerpt:
+        """The request's excerpt, or a new one if far more than `tail` tokens are unread."""
         earlier, size = self._excerpts.get(request), self._pool.page_size
-        if earlier and self.unread(request) <= _SLACK * tail:
+        if earlier and self.unread(earlier) <= _SLACK * tail:
             return earlier
         claimed, skipped = self._last_claim(request)
         if len(request.tokens) - max(claimed, self._opening) > _SLACK * tail:
             skipped = int(len(request.tokens) - tail) // size * size - self._opening
         if earlier and earlier.skipped == skipped:
             return earlier
-        self.forget(request)
-        excerpt = self._excerpts[request] = Excerpt(request, self._opening, skipped, size)
-        self._claim(excerpt, 0, excerpt.computed)
+        return Excerpt(request, self._opening, skipped, size)
+
+    def unread(self, excerpt: Excerpt) -> int:
+        is_adopted = self._excerpts.get(excerpt.request) is excerpt
+        read = self._progress[excerpt] if is_adopted else self._progress.of_marked_pages(excerpt)
+        return excerpt.length_of(len(excerpt.request.tokens)) - read
+
+    def adopt(self, excerpt: Excerpt) -> Excerpt:
+        if self._excerpts.get(excerpt.request) is not excerpt:
+            self.forget(excerpt.request)
+            self._excerpts[excerpt.request] = excerpt
+            self._claim(excerpt, 0, excerpt.computed)
         return excerpt
 
     def read_up_to(self, excerpt: Excerpt) -> int:
@@ -97,8 +103,17 @@ class Excerpts:
         self._progress[excerpt] = length
 
     def forget(self, request: Request) -> None:
-        if excerpt := self._excerpts.pop(request, None):
-            self._progress.forget(excerpt)
+        """Pages that it did not get to read are free again, unless another request wants them."""
+        if not (excerpt := self._excerpts.pop(request, None)):
+            return
+        size = excerpt.page_size
+        rest = excerpt.pages[self._progress[excerpt] // size : excerpt.computed // size]
+        self._progress.forget(excerpt)
+        if unread := [page for page in rest if not self._progress.is_marked(page)]:
+            for page in unread:
+                self._claims.pop(page, None)
+            for other in self._excerpts.values():
+                self._claim(other, self._progress[other], other.computed)
 
     def _claim(self, excerpt: Excerpt, start: int, end: int) -> None:
         """The opening is the same in every excerpt, so it is claimed for the whole text."""

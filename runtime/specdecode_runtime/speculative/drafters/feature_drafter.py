@@ -65,7 +65,7 @@ class _FeatureDrafter(AutoregressiveDrafter):
 
     def replays(self, scheduled: Sequence[ScheduledRequest]) -> list[ScheduledRequest]:
         drafting = (item for item in scheduled if item.depth and self._fits(item))
-        return self._features.gaps([item.request for item in drafting])
+        return self._features.gaps([i.request for i in drafting if i.request in self._excerpts])
 
     def observe(self, step: VerifiedStep) -> None:
         super().observe(step)

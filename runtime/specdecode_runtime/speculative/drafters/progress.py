@@ -6,6 +6,7 @@ generation, which changes whenever the pool hands the page out for new contents.
 starts with cached pages is covered for as long as their marks are current.
 """
 
+from itertools import takewhile
 from typing import Protocol
 
 from specdecode_runtime.kv_cache.pages import PagePool
@@ -31,12 +32,7 @@ class Progress:
 
     def __getitem__(self, request: Text) -> int:
         if request not in self._lengths:
-            pool, length = self._pool, 0
-            for page in request.pages[: request.computed // pool.page_size]:
-                if self._marks.get(page) != pool.generations[page]:
-                    break
-                length += pool.page_size
-            self._lengths[request] = length
+            self._lengths[request] = self.of_marked_pages(request)
         return self._lengths[request]
 
     def __setitem__(self, request: Text, length: int) -> None:
@@ -44,6 +40,14 @@ class Progress:
         for page in request.pages[self[request] // size : length // size]:
             self._marks[page] = self._pool.generations[page]
         self._lengths[request] = length
+
+    def is_marked(self, page: int) -> bool:
+        return self._marks.get(page) == self._pool.generations[page]
+
+    def of_marked_pages(self, request: Text) -> int:
+        size = self._pool.page_size
+        marked = takewhile(self.is_marked, request.pages[: request.computed // size])
+        return size * len(list(marked))
 
     def forget(self, request: Text) -> None:
         self._lengths.pop(request, None)

@@ -24,17 +24,20 @@ class ReadingPolicy:
         self._usual_answer = 256.0
         """A running mean of lengths, since most requests end long before their `max_tokens`."""
 
-    def tail(self, request: Request, unread: int, step: DraftStep) -> float | None:
-        """How many of the last tokens to read. None if the request is better off without."""
+    def tail(self, request: Request, step: DraftStep) -> float:
+        """How many of the last tokens to read."""
+        return max(_USUAL_SHARE * self.answer_time(request, step), SHORTEST_TAIL)
+
+    def pays(self, request: Request, unread: int, step: DraftStep) -> bool:
+        return unread <= max(_ALWAYS_READ, _LARGEST_SHARE * self.answer_time(request, step))
+
+    def answer_time(self, request: Request, step: DraftStep) -> float:
         if not step.band.node_prices:
             return math.inf
         to_come = min(
             request.limit - len(request.tokens), max(self._usual_answer, request.generated)
         )
-        time = to_come * step.pace.draft_tokens_an_output
-        tail = max(_USUAL_SHARE * time, SHORTEST_TAIL)
-        pays = unread <= _ALWAYS_READ or min(unread, tail) <= _LARGEST_SHARE * time
-        return tail if pays else None
+        return to_come * step.pace.draft_tokens_an_output
 
     def note_answer(self, request: Request) -> None:
         self._usual_answer += _SMOOTHING * (request.generated - self._usual_answer)
