@@ -14,6 +14,8 @@ namespace specdecode::ISA {
 constexpr int kGroupPanels = 2;
 // So many rows stay in the cache, and take long enough that reading the weights again is free.
 constexpr int64_t kBlockRows = 96;
+// So many sums leave registers for the weights of a whole group of panels.
+constexpr int kSumsBesideWeights = kTileSums - (kLanes == 16 ? 0 : 4);
 
 INLINE int64_t group_count(const Matrix& w) { return ceil_div(panel_count(w), kGroupPanels); }
 template <class T> INLINE int64_t panel_gap(const Matrix& w) {
@@ -68,6 +70,17 @@ INLINE void prefetch_step(const char* at, int64_t gap) {
 template <class T, int Rows, int Panels>
 INLINE void add_step(const float* x, const T* weights, int64_t gap, Vec (&sums)[Rows][Panels][2]) {
   Vec low[Panels], high[Panels];
+  if constexpr (Panels > 1 && Rows * Panels * 2 > kSumsBesideWeights) {
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      asm("" : "+r"(x));  // No register is left for the inputs, so each panel loads them again.
+      load_panel(weights + p * gap, low[p], high[p]);
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        sums[row][p][0] = multiply_add(splat(x[row]), low[p], sums[row][p][0]);
+        sums[row][p][1] = multiply_add(splat(x[row]), high[p], sums[row][p][1]);
+      }
+    }
+    return;
+  }
   UNROLL for (int p = 0; p < Panels; ++p) load_panel(weights + p * gap, low[p], high[p]);
   UNROLL for (int row = 0; row < Rows; ++row) {
     const Vec input = splat(x[row]);
@@ -279,7 +292,8 @@ void multiply_group(Tile tile, int rows, int panels) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return multiply_group<T, Rows - 1>(tile, rows, panels);
   }
-  if constexpr (Rows * kGroupPanels * 2 <= kTileSums - (kLanes == 16 ? 0 : 4)) {
+  constexpr bool kIsFloat = sizeof(T) > 1 && !kIsFourBit<T>;
+  if constexpr (Rows * kGroupPanels * 2 <= (kIsFloat ? kTileSums : kSumsBesideWeights)) {
     if (panels == kGroupPanels) return multiply_tile<T, Rows, kGroupPanels>(tile);
   }
   for (int p = 0; p < panels; ++p) {
