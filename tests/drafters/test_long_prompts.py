@@ -9,7 +9,7 @@ from engines import CHAIN, job, prompt_of, record_trees, run, run_one, start
 from specdecode_control.drafts import Drafts
 from specdecode_control.policy import Policy, Probes
 from specdecode_runtime.core.pace import Pace
-from specdecode_runtime.speculative.drafters import reading
+from specdecode_runtime.speculative.drafters import excerpts, reading
 from tiny_drafts import MODEL_DRAFTS, TARGET, VOCAB
 
 PROMPT = prompt_of(160, vocab=VOCAB)
@@ -21,6 +21,7 @@ EXCERPT = PROMPT[:OPENING] + PROMPT[-TAIL:]
 @pytest.fixture(autouse=True)
 def _short_tails_and_unwritten_memory_holds_nan(monkeypatch):
     monkeypatch.setattr(reading, "SHORTEST_TAIL", TAIL)
+    monkeypatch.setattr(excerpts, "OPENING_TOKENS", OPENING)
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)

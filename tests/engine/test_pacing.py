@@ -49,6 +49,14 @@ def test_steps_stay_short_and_most_time_goes_to_the_prompt(knee):
     assert sum(seconds) < 1.15 * 1.5 * length / knee
 
 
+def test_a_short_prompts_cheap_rows_do_not_lengthen_the_next_step():
+    pacer = Pacer()
+    pacer.add_step(cost(1))
+    pacer.add_step(cost(5, prompt=48))
+    pacer.add_step(cost(2.5, prompt=48))
+    assert 48 <= pacer.wish(decoding=True).prompt_tokens < 53
+
+
 def test_endless_prompts_leave_steps_that_only_decode():
     pacer = Pacer()
     pacer.add_step(cost(1, prompt=3))

@@ -22,6 +22,7 @@ _STEPS_BETWEEN_RESTS = 12
 """A rest reads no prompt. Under a steady load of prompts, only rests show what decoding costs, to
 the pacer, the tuner and a canary."""
 _SMOOTHING = 0.25
+_FALL = 0.1
 
 
 def _smoothed(earlier: float, now: float) -> float:
@@ -47,7 +48,11 @@ class Pacer:
             self._seconds = _smoothed(self._seconds, seconds)
             self._rows = _smoothed(self._rows, cost.tokens)
             self._outputs = _smoothed(self._outputs, cost.committed_tokens)
-        elif not self._row_seconds or seconds > 2 * self._seconds or self._was_full(cost):
+        elif self._row_seconds and seconds > 2 * self._seconds:
+            # It falls slowly: a short prompt's rows are cheaper than those of the long one it passed.
+            now = seconds / cost.tokens
+            self._row_seconds = max(now, self._row_seconds + _FALL * (now - self._row_seconds))
+        elif not self._row_seconds or self._was_full(cost):
             # A step with a few rows is bound by reading the weights, and says little about a row.
             self._row_seconds = seconds / cost.tokens
 

@@ -1,8 +1,8 @@
 """Chooses how much of each request's text a draft model reads.
 
 Reading all of a long prompt can take longer than the draft then saves. So a draft may read an
-excerpt: the first pages, on which attention rests, and the tail. It sees the two as one text with
-no gap, so its positions count along the excerpt. N-gram still matches against the whole prompt.
+excerpt: the opening, which sets the task or the subject, and the tail. It sees the two as one text
+with no gap, so its positions count along the excerpt. N-gram still matches the whole prompt.
 
 Draft KV stays with a page that the prefix cache shares, and holds the positions of one excerpt. So
 each page is claimed for the first excerpt that includes it. A later request takes the same one if
@@ -16,7 +16,7 @@ from specdecode_runtime.core.span import Span
 from specdecode_runtime.kv_cache.pages import PagePool
 from specdecode_runtime.speculative.drafters.progress import Progress
 
-_OPENING_TOKENS = 32
+OPENING_TOKENS = 128
 _SLACK = 1.5
 """Text up to this many tails long is read whole, since a gap would save little."""
 
@@ -59,7 +59,7 @@ class Excerpts:
 
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._opening = pool.pages_for(_OPENING_TOKENS) * pool.page_size
+        self._opening = pool.pages_for(OPENING_TOKENS) * pool.page_size
         self._progress = Progress(pool)
         self._excerpts: dict[Request, Excerpt] = {}
         self._claims: dict[int, tuple[int, int]] = {}

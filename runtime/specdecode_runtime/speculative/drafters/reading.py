@@ -10,8 +10,8 @@ from specdecode_runtime.core.request import Request
 from specdecode_runtime.speculative.base import DraftStep
 
 SHORTEST_TAIL = 192
-_USUAL_SHARE = 0.03
-"""Of the answer's time. More context raises acceptance by a few percent at most."""
+_USUAL_SHARE = 0.06
+"""Of the answer's time. Twice the context raises acceptance by about as much."""
 _LARGEST_SHARE = 0.5
 """A read that takes longer could not be won back, even at twice the speed of plain decoding."""
 _ALWAYS_READ = 32
