@@ -55,11 +55,11 @@ def test_short_prompts_pass_a_long_one_but_never_stop_it():
 def test_a_paced_step_is_shared_and_goes_first_to_a_short_prompt():
     scheduler = scheduler_of(long=[1] * 100)
     assert step(scheduler, prompt_tokens=8.9) == [("long", 0, 8, 0)]
-    scheduler.add(Request(job([2] * 10, 5, id="short")))
-    assert step(scheduler, prompt_tokens=8) == [("long", 8, 9, 0), ("short", 0, 7, 0)]
-    assert step(scheduler, prompt_tokens=8) == [("long", 9, 14, 0), ("short", 7, 10, 0)]
-    assert step(scheduler, prompt_tokens=0) == [("short", 10, 11, 0)]
-    assert step(scheduler, prompt_tokens=99) == [("long", 14, 30, 0), ("short", 11, 12, 0)]
+    scheduler.add(Request(job([2] * 13, 5, id="short")))
+    assert step(scheduler, prompt_tokens=8) == [("long", 8, 9, 0), ("short", 0, 10, 0)]
+    assert step(scheduler, prompt_tokens=8) == [("long", 9, 14, 0), ("short", 10, 13, 0)]
+    assert step(scheduler, prompt_tokens=0) == [("short", 13, 14, 0)]
+    assert step(scheduler, prompt_tokens=99) == [("long", 14, 30, 0), ("short", 14, 15, 0)]
 
 
 def test_a_second_long_prompt_waits_unless_most_of_it_is_cached():

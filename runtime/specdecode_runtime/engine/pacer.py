@@ -49,7 +49,7 @@ class Pacer:
             self._rows = _smoothed(self._rows, cost.tokens)
             self._outputs = _smoothed(self._outputs, cost.committed_tokens)
         elif self._row_seconds and seconds > 2 * self._seconds:
-            # It falls slowly: a short prompt's rows are cheaper than those of the long one it passed.
+            # It falls slowly: a short prompt's rows are cheaper than the long one's that follow.
             now = seconds / cost.tokens
             self._row_seconds = max(now, self._row_seconds + _FALL * (now - self._row_seconds))
         elif not self._row_seconds or self._was_full(cost):

@@ -21,6 +21,8 @@ from specdecode_runtime.kv_cache.manager import KvCacheManager
 _FAIR_SHARE = 8
 """The sequences that one API request may run while another waits, or half of a small batch."""
 _SHARE_FOR_SHORT_PROMPTS = 0.875
+# The pace is that of a long prompt's rows. Short ones attend to less, so more of them fit.
+_PACED_OVERDRAFT = 1.25
 """Of a step's prompt tokens. The rest keep a long prompt moving, however many short ones come."""
 
 
@@ -197,15 +199,15 @@ class Scheduler:
         prompts = [request for request in batch if not request.decoding]
         chunks, left = dict.fromkeys(prompts, 0), int(min(paced, self._chunk_size))
         if prompts and prompts[0].unsent > left:
-            for_short = int(left * _SHARE_FOR_SHORT_PROMPTS)
-            for_long = left - for_short
+            for_long = left - int(left * _SHARE_FOR_SHORT_PROMPTS)
+            for_short = min(int(left * _PACED_OVERDRAFT), self._passing_size)
             for request in prompts[1:]:
                 if request.unsent < min(self._passing_size + 1, prompts[0].unsent):
                     chunks[request] = min(request.unsent, for_short)
                     for_short -= chunks[request]
             # Unless the step is paced, a whole chunk would hold the short ones' first tokens up.
             keeps_short = any(chunks.values()) and paced == math.inf
-            left = for_long + (0 if keeps_short else for_short)
+            left = for_long if keeps_short else max(left - sum(chunks.values()), for_long)
         for request in prompts:
             more = min(request.unsent - chunks[request], left)
             chunks[request], left = chunks[request] + more, left - more
