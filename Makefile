@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 CLUSTER := e2e/cluster
 CRD := specdecode.dev_specdecodedeployments.yaml
 CRD_COPIES := crds/$(CRD) charts/specdecode/crds/$(CRD)
-BENCHMARKS ?= speed assisted overhead parsing perplexity w4a16 tuning estimates drafters swap scaling router capture cache_memory soak experts_check overlap pipeline
+BENCHMARKS ?= speed long_prompts stalls w8a8 overhead parsing perplexity w4a16 tuning estimates drafters swap scaling router capture cache_memory soak experts_check overlap pipeline
 NATIVE_SOURCES := kernels/CMakeLists.txt $(shell find kernels/csrc 2>/dev/null)
 
 .NOTPARALLEL:

@@ -1,5 +1,6 @@
 """What the benchmarks share: the workload, the models and a real server."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,19 +8,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
+from tqdm import tqdm
 
-from specdecode_runtime.bench import Ratio
+from specdecode_runtime.bench import Ratio, Results, Target, Workload, measure
 
 Json = dict[str, Any]
 
 WORKLOAD = Path(__file__).parents[1] / "workloads/mixed.jsonl"
+LONG_WORKLOAD = WORKLOAD.with_name("long.jsonl")
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -59,6 +62,11 @@ def running_server(flags: list[str]) -> Iterator[Server]:
 def _ready_line(log: Path) -> Json | None:
     lines = log.read_text().split("\n")[:-1]
     return next((json.loads(line) for line in lines if '"engine_pid"' in line), None)
+
+
+def measured(targets: Sequence[Target], workload: Workload) -> Results:
+    with tqdm(total=len(targets) * len(workload.waves()), disable=None, leave=False) as bar:
+        return asyncio.run(measure(targets, workload, bar.update))
 
 
 def memory_mib(pid: int, field: str) -> float:

@@ -42,7 +42,7 @@ def read_jobs(model: str, prompts: Path) -> dict[str, list[EngineRequest]]:
 def prepared_engine(
     model: str, draft: Draft, jobs: Mapping[str, Sequence[EngineRequest]]
 ) -> Engine:
-    """One whose target and draft have read the prompts."""
+    """One whose target has read the prompts. A draft reads each later, in a step that is timed."""
     folder = resolve(model)
     config = EngineConfig(
         folder=folder,
@@ -54,7 +54,6 @@ def prepared_engine(
     engine = Engine(config)
     engine.calibrate()
     engine.use(Drafts(stable=draft))
-    engine.speculator.policy = Policy(bands=(Band(steps=1, top_k=1, draft_tokens=2),))
     for number, job in enumerate(job for group in jobs.values() for job in group):
         engine.add(replace(job, id=str(number), max_tokens=1))
     while engine.busy:
@@ -102,7 +101,7 @@ class Player:
         _native.set_thread_count(usable_cores())
         if self.draft:
             self.engine.use(Drafts(stable=self.draft))
-            self.engine.flush()  # So that this draft reads each prompt before the timing starts.
+            self.engine.flush()  # A head gets its features as the target reads the prompts again.
         if isinstance(self.setting, Band):
             self.engine.speculator.policy = Policy(bands=(self.setting,))
         self._tune()

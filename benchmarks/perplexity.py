@@ -1,7 +1,8 @@
-"""What int8 does to perplexity, on the language reference that ships with Python."""
+"""What int8 and w8a8_int8 do to perplexity, on the language reference that ships with Python."""
 
 import math
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -37,17 +38,17 @@ def logprobs_of(config: EngineConfig, texts: list[list[int]]) -> list[float]:
 def main(model: str = TARGET) -> None:
     folder = resolve(model)
     texts = texts_for(folder)
-    exact, rounded = (
-        logprobs_of(EngineConfig(folder=folder, quantization=each, max_total_tokens=8192), texts)
-        for each in ("none", "int8")
-    )
-    losses = [a - b for a, b in zip(exact, rounded, strict=True)]
-    error = 1.96 * statistics.stdev(losses) / math.sqrt(len(losses))
-    print(
-        f"Over {len(exact)} tokens, perplexity is {math.exp(-statistics.fmean(exact)):.3f} as "
-        f"published and {math.exp(-statistics.fmean(rounded)):.3f} in int8: "
-        f"{math.expm1(statistics.fmean(losses)):+.1%} ± {error:.1%}."
-    )
+    config = EngineConfig(folder=folder, max_total_tokens=8192)
+    exact = logprobs_of(config, texts)
+    print(f"Over {len(exact)} tokens, perplexity is {math.exp(-statistics.fmean(exact)):.3f}.")
+    for quantization in ("int8", "w8a8_int8"):
+        rounded = logprobs_of(replace(config, quantization=quantization), texts)
+        losses = [a - b for a, b in zip(exact, rounded, strict=True)]
+        error = 1.96 * statistics.stdev(losses) / math.sqrt(len(losses))
+        print(
+            f"In {quantization} it is {math.exp(-statistics.fmean(rounded)):.3f}: "
+            f"{math.expm1(statistics.fmean(losses)):+.1%} ± {error:.1%}."
+        )
 
 
 if __name__ == "__main__":
