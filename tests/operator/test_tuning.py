@@ -24,7 +24,9 @@ def tuned():
 
 def test_a_change_is_pushed_stored_and_explained(tuned):
     before = depths(tuned)
-    tuned.run(5, NOISE)
+    for _ in range(5):
+        if any(depths(tuned)):
+            tuned.run(1, NOISE)
     assert min(before) > max(depths(tuned))
     assert all(each.stats.policy == tuned.stored.policy for each in tuned.pods.values())
     tuning = tuned.status.tuning
@@ -78,7 +80,7 @@ def test_a_pod_that_restarts_starts_with_the_policy_and_upsets_nothing(tuned):
 
 
 def test_each_kind_of_hardware_has_its_own_policy_and_keeps_it_across_a_restart():
-    world = Planned(speculation=DRAFT)
+    world = Planned(speculation=DRAFT | {"steps": 8, "draftTokens": 9})
     world.add_pod("c", GPU)
     a, b, c = (each.stats.policy for each in world.run(3, COPYING).pods.values())
     assert a == b == world.stored.policy

@@ -31,6 +31,7 @@ _MESSAGE_MODULES = (
     "specdecode_kernels.trees.interface",
     "specdecode_runtime.core.batch",
     "specdecode_runtime.core.messages",
+    "specdecode_runtime.core.pace",
     "specdecode_runtime.core.span",
     "specdecode_runtime.executor.messages",
     "specdecode_runtime.kv_cache.manager",

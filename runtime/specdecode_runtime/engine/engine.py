@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from specdecode_control.drafts import Draft, Drafts
 from specdecode_control.failures import LoadError, Reason
+from specdecode_control.policy import MAX_TREE_NODES
 from specdecode_control.stats import Stats
 from specdecode_kernels.backends import BackendUnavailableError
 from specdecode_kernels.tree_backends import select_trees
@@ -104,7 +105,8 @@ class Engine:
             parts = target, self._runner, self.scheduler, self.speculator, self._capture
             self.resizer = CacheResizer(target.budget, *parts, commit_in_flight=self.drain)
         self._calibration: tuple[tuple[int, float], ...] = ()
-        self._prefill_chunk = config.prefill_chunk
+        # Memory is reserved for the activations of a chunk and a tree.
+        self._most_draft_tokens = max(config.prefill_chunk, MAX_TREE_NODES)
         self._instance = uuid.uuid4().hex
 
     @property
@@ -126,8 +128,7 @@ class Engine:
         waits = not self._overlaps or speculator.needs_latest_tokens(len(scheduler.running))
         if self._in_flight and (waits or not scheduler.has_room()):
             outputs += self._commit()
-        # Memory is reserved for the activations of one chunk.
-        pace = replace(pace, draft_tokens=min(pace.draft_tokens, self._prefill_chunk))
+        pace = replace(pace, draft_tokens=min(pace.draft_tokens, self._most_draft_tokens))
         scheduled = scheduler.schedule(speculator.begin_step, speculator.room, pace.prompt_tokens)
         launched = self._phases.launch(scheduled, self._in_flight, pace, may_read=waits)
         outputs += self._commit()
