@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from itertools import count
 
 import anthropic
 import openai
@@ -135,19 +136,19 @@ def cut_everywhere(pair, route, body, stream):
     if stream and route in (CHAT, TEXT):
         body["stream_options"] = {"include_usage": True}
     expected = understood(pair.links[0].server.http.post(route, json=body))
-    for link in pair.links:
-        link.parts = 0
-    assert understood(pair.router.http.post(route, json=body)) == expected
-    parts = max(link.parts for link in pair.links)
-    assert parts >= 5
-    for cut in range(parts):
+    # The count of frames varies, since a draft reads the prompt at a pace that is measured.
+    for cut in count():
         pair.faults.append(cut)
         for link in pair.links:
             link.requests.clear()
+            link.has_cut = False
         assert understood(pair.router.http.post(route, json=body)) == expected, cut
+        if not any(link.has_cut for link in pair.links):
+            break
         # Starting over would give the same reply.
         sent = [headers for link in pair.links for headers, _ in link.requests]
         assert sorted(relay.RESUME_HEADER in each for each in sent) == [False, cut > 0], cut
+    assert cut >= 5
 
 
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])

@@ -97,8 +97,7 @@ class Link(ThreadingHTTPServer):
         self.may_break.set()
         self.requests = []
         """The headers and the body of each POST."""
-        self.parts = 0
-        """How many frames or events the last reply had in all."""
+        self.has_cut = False
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -134,7 +133,7 @@ class _Handler(BaseHTTPRequestHandler):
         }
         response = link.server.http.post(self.path, content=body, headers=passed)
         content, parts = response.content, _parts(response)
-        link.parts, whole = len(parts), len(content)
+        whole = len(content)
         if isinstance(fault, threading.Event):
             self._send(response.status_code, response.headers, content[:-1], whole)
             fault.wait()
@@ -142,6 +141,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(content[-1:])
             return None
         if fault is not None and fault < len(parts):
+            link.has_cut = True
             content = b"".join(parts[:fault]) + parts[fault][: len(parts[fault]) // 2]
         # After a broken connection, aiohttp drops what it has not yet handed over. Frames show
         # a cut by themselves, so they get a clean end, and the router sees exactly that cut.

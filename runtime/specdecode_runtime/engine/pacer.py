@@ -18,6 +18,8 @@ _STRETCH = 5
 _DRAFT_STRETCH = 2
 """The usual steps' worth of time for which a draft model may read."""
 _FEWEST_TOKENS = 16
+_FEWEST_DRAFT_TOKENS = 64
+"""A short prompt then takes one pass, whatever was measured."""
 _STEPS_BETWEEN_RESTS = 12
 """A rest reads no prompt. Under a steady load of prompts, only rests show what decoding costs, to
 the pacer, the tuner and a canary."""
@@ -64,7 +66,7 @@ class Pacer:
             own["prompt_tokens"] = 0 if rests else self._prompt_tokens
         if self._outputs and self._draft_token_seconds:
             in_a_step = self._seconds / self._draft_token_seconds
-            own["draft_tokens"] = max(_DRAFT_STRETCH * in_a_step, _FEWEST_TOKENS)
+            own["draft_tokens"] = max(_DRAFT_STRETCH * in_a_step, _FEWEST_DRAFT_TOKENS)
             own["draft_tokens_an_output"] = in_a_step / self._outputs
         return Pace(**own)
 
