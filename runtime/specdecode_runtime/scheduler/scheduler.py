@@ -21,9 +21,9 @@ from specdecode_runtime.kv_cache.manager import KvCacheManager
 _FAIR_SHARE = 8
 """The sequences that one API request may run while another waits, or half of a small batch."""
 _SHARE_FOR_SHORT_PROMPTS = 0.875
-# The pace is that of a long prompt's rows. Short ones attend to less, so more of them fit.
-_PACED_OVERDRAFT = 1.25
 """Of a step's prompt tokens. The rest keep a long prompt moving, however many short ones come."""
+_PACED_OVERDRAFT = 1.25
+"""The pace is that of a long prompt's rows. Short ones attend to less, so more of them fit."""
 
 
 class Scheduler:
