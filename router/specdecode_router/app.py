@@ -27,7 +27,7 @@ from specdecode_router.connection import Connection
 from specdecode_router.downstream import ClientGoneError, Downstream
 from specdecode_router.forwarding import Forwarding, Shared
 from specdecode_router.metrics import Metrics
-from specdecode_router.occupancy import Occupancy
+from specdecode_control.serving.occupancy import Occupancy
 from specdecode_router.settings import Settings
 from specdecode_router.upstream import Head
 

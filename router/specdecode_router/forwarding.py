@@ -28,7 +28,7 @@ from specdecode_router.balancer import choose
 from specdecode_router.downstream import Downstream
 from specdecode_router.headers import passed_on
 from specdecode_router.metrics import Loss, Metrics
-from specdecode_router.occupancy import Occupancy
+from specdecode_control.serving.occupancy import Occupancy
 from specdecode_router.upstream import Head, read_frames
 
 _log = logging.getLogger(__name__)

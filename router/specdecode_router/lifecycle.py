@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from specdecode_control.serving import limits
-from specdecode_control.serving.connections import KEEP_ALIVE_SECONDS
+from specdecode_control.serving.connections import KEEP_ALIVE_SECONDS, QUIET_SECONDS
 from specdecode_control.serving.sockets import allow_many_connections, bind, notice_stalls, url_of
 from specdecode_router.app import Router
 from specdecode_router.backends import Pool
@@ -25,7 +25,6 @@ from specdecode_router.upstream import new_session
 
 _log = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 1
 _BACKLOG = 2048
 
 
@@ -66,11 +65,11 @@ async def serve(settings: Settings) -> None:
             router.is_stopping = True
             listener.close()
             _log.info("stopping after %d open requests; SIGINT cuts them off", router.requests.open)
-            await router.requests.wait_for_quiet(_QUIET_SECONDS)
+            await router.requests.wait_for_quiet(QUIET_SECONDS)
             # A slow client may have yet to read the end of a request that is closed.
             deadline = loop.time() + settings.client_timeout
             while connections.hold_unsent_bytes and loop.time() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(_QUIET_SECONDS)
+                await asyncio.sleep(QUIET_SECONDS)
 
         ends = [asyncio.ensure_future(end) for end in (drained(), interrupted.wait())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)

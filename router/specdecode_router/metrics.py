@@ -8,7 +8,7 @@ from prometheus_client.metrics import disable_created_metrics
 from specdecode_control.serving.budget import ByteBudget
 from specdecode_router.backends import Pool
 from specdecode_router.balancer import Choice
-from specdecode_router.occupancy import Occupancy
+from specdecode_control.serving.occupancy import Occupancy
 
 Loss = Literal["no_pod", "two_faults", "not_resumable"]
 

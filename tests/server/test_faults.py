@@ -1,6 +1,9 @@
+import json
 import os
 import re
 import signal
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import anthropic
 import httpx
@@ -126,10 +129,38 @@ def test_sigterm_turns_readiness_off_finishes_streams_and_exits_0(model_folder):
             assert httpx.get(f"{server.url}/ready").status_code == 503
             assert httpx.get(f"{server.url}/health").status_code == 200
             with pytest.raises(openai.InternalServerError, match="shutting down") as refusal:
-                server.complete([5])
+                server.complete([5])  # The stream holds the client's one kept connection.
             assert refusal.value.response.headers["Connection"] == "close"
             late_upload.sendall(b" ")
         assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 50
         assert late_upload.recv(12) == b"HTTP/1.1 200"
         assert server.process.wait(60) == 0
         assert endless_upload.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.integration
+def test_after_sigterm_a_kept_connection_is_served_once_more_and_then_told_to_close(model_folder):
+    body = {"prompt": [5], "max_tokens": 5, "ignore_eos": True}
+    with Server(model_folder, "--skip-tokenizer-init") as server, ExitStack() as stack:
+        # Unlike a pool, these never connect again behind the test's back.
+        idle, streaming = (
+            stack.enter_context(closing(HTTPConnection(server.url.removeprefix("http://"))))
+            for _ in range(2)
+        )
+
+        def ask(connection, **fields):
+            connection.request("POST", "/v1/completions", json.dumps(body | fields))
+            return connection.getresponse()
+
+        ask(idle).read()
+        with frozen_engine(server):
+            stream = ask(streaming, stream=True)
+            server.process.terminate()
+            wait_for(lambda: "stopping" in server.log_text())
+        assert stream.read().endswith(b"data: [DONE]\n\n")
+        assert not stream.will_close
+        for connection in (streaming, idle):
+            reply = ask(connection)
+            assert (reply.status, reply.will_close) == (200, True)
+            assert json.loads(reply.read())["usage"]["completion_tokens"] == 5
+        assert server.process.wait(60) == 0

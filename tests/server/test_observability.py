@@ -74,7 +74,8 @@ def busy_metrics(server):
     engine, tuner = SimpleNamespace(stats=stats), SimpleNamespace(speedup=1.5)
     model = SimpleNamespace(name=MODEL, engine=engine, tuner=tuner)
     settings = SimpleNamespace(model=SimpleNamespace(engine=EngineConfig(folder=Path())))
-    state = SimpleNamespace(requests_in_flight=1, model=model, settings=settings, capture=None)
+    requests = SimpleNamespace(open=1)
+    state = SimpleNamespace(requests=requests, model=model, settings=settings, capture=None)
     return Metrics(state).render().decode()
 
 

@@ -7,3 +7,5 @@ MAX_AGE_SECONDS = 5
 A connection this old is closed with its next response, which says so: no request can race that."""
 CLIENT_LEFT = 499
 """The status that is logged for a request whose client has gone, as in nginx."""
+QUIET_SECONDS = 1
+"""A stopping server stays this long after a response, since its client may ask again at once."""

@@ -40,7 +40,7 @@ from specdecode_runtime.server.telemetry.metrics import Metrics
 from specdecode_runtime.server.telemetry.request_record import RequestRecord
 from specdecode_runtime.server.tenancy.auth import check_client
 from specdecode_runtime.server.text.conversation import Json
-from specdecode_runtime.server.transport.connection import REFUSAL
+from specdecode_runtime.server.transport.connection import CONNECTED_LATE, REFUSAL
 from specdecode_runtime.server.transport.exchange import Exchange, error_response
 from specdecode_runtime.server.transport.relay import RelayExchange
 
@@ -102,7 +102,9 @@ class _Endpoint(ABC):
                 exchange.headers["connection"] = "close"  # The next request finds another replica.
             try:
                 call.key = check_client(request, state.settings)
-                while_open.enter_context(state.open_request())
+                if scope["state"].get(CONNECTED_LATE):
+                    raise ApiError(503, "the server is shutting down", code="shutting_down")
+                while_open.enter_context(state.requests)
                 await self._serve(call)
             except ClientDisconnect as error:
                 release_frames(error)

@@ -1,9 +1,9 @@
 """Runs the API process, from binding its ports to its exit.
 
 The ports are bound before the model loads, so that probes are answered during a long download.
-After SIGTERM, the server refuses new requests, closes idle connections and waits for the open
-requests to end. SIGINT then cuts those off. If the engine dies, the open requests get their errors,
-and the process exits so that it can be restarted.
+After SIGTERM, the server refuses requests on new connections, serves one more on each kept one, and
+exits once it has been quiet for a moment. SIGINT cuts that short. If the engine dies, the open
+requests get their errors, and the process exits so that it can be restarted.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import socket
 from typing import Any
 
 from specdecode_control.failures import LoadError
+from specdecode_control.serving.connections import QUIET_SECONDS
 from specdecode_control.serving.sockets import allow_many_connections, bind
 from specdecode_runtime.checkpoint.fingerprint import tokenizer_digest
 from specdecode_runtime.executor.client import EngineDeadError
@@ -123,9 +124,11 @@ async def _finish_requests(
     state: ServerState, public: Listener, signals: asyncio.Queue[int], death: asyncio.Task[None]
 ) -> None:
     """Without an engine it waits only for errors to be sent: leaving makes clients go elsewhere."""
-    state.draining = state.stopping = True
+    state.draining = True
     public.retire_connections()
-    _log.info("stopping after %d open requests; SIGINT cuts them off", state.requests_in_flight)
+    if state.failure:
+        public.close_connections()
+    _log.info("stopping after %d open requests; SIGINT cuts them off", state.requests.open)
 
     async def interrupted() -> None:
         while await signals.get() != signal.SIGINT:
@@ -135,8 +138,10 @@ async def _finish_requests(
         await death
         await asyncio.sleep(_LAST_ERRORS_SECONDS)
 
-    waits = [asyncio.create_task(end) for end in (state.idle.wait(), interrupted(), out_of_time())]
+    quiet = state.requests.wait_for_quiet(QUIET_SECONDS)
+    waits = [asyncio.create_task(end) for end in (quiet, interrupted(), out_of_time())]
     await _first(*waits)
+    public.close_connections()
     for wait in waits:
         wait.cancel()
 

@@ -1,16 +1,16 @@
 """The state that the routes share: whether the server is ready, and how much work it holds.
 
-A server is loading, then ready, then perhaps draining, and at last stopping. Admission is counted
-in sequences, one for each choice. The server holds as many as the engine can run plus
-`--max-queued-requests`, and answers 429 beyond that.
+A server is loading, then ready, and at last draining. Admission is counted in sequences, one for
+each choice. The server holds as many as the engine can run plus `--max-queued-requests`, and
+answers 429 beyond that.
 """
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from specdecode_control.serving.budget import ByteBudget
 from specdecode_control.serving.errors import ApiError, invalid
+from specdecode_control.serving.occupancy import Occupancy
 from specdecode_runtime.server.capture import Capture
 from specdecode_runtime.server.loading import Model
 from specdecode_runtime.server.settings import ServerSettings
@@ -25,16 +25,13 @@ class ServerState:
         self.capture: Capture | None = None
         self.draining = False
         """Readiness is off. Requests that still come are served."""
-        self.stopping = False
-        """New requests are refused."""
-        self.requests_in_flight = 0
+        self.requests = Occupancy()
+        """A shutdown waits for those that are open."""
         self.requests_received = 0
         self.requests_refused = 0
         """As in `Stats`."""
         self.budget = ByteBudget(settings.max_buffered_bytes)
         self.lanes = Lanes()
-        self.idle = asyncio.Event()
-        self.idle.set()
         self._sequences = 0
 
     @property
@@ -47,20 +44,6 @@ class ServerState:
         if self.failure:
             raise ApiError(503, self.failure, code="engine_dead")
         return self.model
-
-    @contextmanager
-    def open_request(self) -> Iterator[None]:
-        """A shutdown waits for the requests that are open."""
-        if self.stopping:
-            raise ApiError(503, "the server is shutting down", code="shutting_down")
-        self.requests_in_flight += 1
-        self.idle.clear()
-        try:
-            yield
-        finally:
-            self.requests_in_flight -= 1
-            if not self.requests_in_flight:
-                self.idle.set()
 
     def check_room(self, sequences: int) -> None:
         """Counted here, since the engine's own figures lag behind a burst."""

@@ -72,7 +72,7 @@ class _StateCollector(Collector):
         self._state = state
 
     def collect(self) -> Iterator[Metric]:
-        in_flight = self._state.requests_in_flight
+        in_flight = self._state.requests.open
         yield _gauge("requests_in_flight", "Open completion requests.", in_flight)
         if capture := self._state.capture:
             yield from _capture(capture.state)

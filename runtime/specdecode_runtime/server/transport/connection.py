@@ -21,6 +21,8 @@ from specdecode_runtime.server.transport.exchange import error_response
 
 REFUSAL = "refusal"
 """The key in a request's `scope["state"]` of the ApiError that its connection answered with."""
+CONNECTED_LATE = "connected_late"
+"""The key there that is true if the connection was made after the server began to stop."""
 
 _MAX_PIPELINED_REQUESTS = 16
 _UPLOAD_SECONDS_AT_SHUTDOWN = 10
@@ -42,6 +44,7 @@ class Connection(HttpToolsProtocol):
         self._socket = transport
         super().connection_made(cast(asyncio.Transport, _LingeringTransport(transport, self)))
         self._expire_in(self._client_timeout)
+        self.app_state = self.app_state | {CONNECTED_LATE: self.server_state.lame_duck}
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._unfinished.pop(self, None)
@@ -113,14 +116,17 @@ class Connection(HttpToolsProtocol):
             self._cancel_timer()
         super().on_message_complete()
 
+    def retire(self, within: float) -> None:
+        """Closes with its next response. From now on an upload gets only a few seconds."""
+        super().retire(within)
+        self._client_timeout = min(self._client_timeout, _UPLOAD_SECONDS_AT_SHUTDOWN)
+        if self._timer:
+            self._expire_in(min(self._timer.when() - self.loop.time(), self._client_timeout))
+
     def shutdown(self) -> None:
-        """Closes once it is idle. An upload that is under way gets a few more seconds."""
         super().shutdown()
         if self._lingering:
             self.close(linger=False)
-        elif self._timer:
-            left = self._timer.when() - self.loop.time()
-            self._expire_in(min(left, _UPLOAD_SECONDS_AT_SHUTDOWN))
 
     def is_closing(self) -> bool:
         return self._lingering or self._socket.is_closing()

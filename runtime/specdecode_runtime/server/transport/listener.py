@@ -48,7 +48,12 @@ class Listener(uvicorn.Server):
         await self.serve([self._socket])
 
     def retire_connections(self) -> None:
-        """Closes each once it is idle, so that its client's next request finds another replica."""
+        """Has each end with a response that says so, which no request of its client can race."""
+        self.server_state.lame_duck = True
+        for connection in list(self.server_state.connections):
+            connection.retire(within=0)
+
+    def close_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.shutdown()
 
