@@ -29,9 +29,9 @@ class WaveTuned(Player):
         self.retune()
 
     def retune(self) -> tuple[float | None, str]:
-        decision = self._loop.step(copy.deepcopy(self.engine.stats()), self.setting)
+        decision = self._session.step(copy.deepcopy(self.engine.stats()), self.setting)
         self.engine.speculator.policy = decision.policy
-        return self._loop.speedup, decision.reason or ""
+        return self._session.speedup, decision.reason or ""
 
 
 def _waves(
