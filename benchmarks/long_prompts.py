@@ -2,12 +2,15 @@
 
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
 from common import DRAFT, LONG_WORKLOAD, TARGET, Server, running_server, shown
+from specdecode_control import wire
+from specdecode_control.stats import Stats
 from specdecode_runtime.bench import read_prompts
 from specdecode_runtime.bench.summary import median_ratio
 from specdecode_runtime.executor.self_tuning import INTERVAL_SECONDS
@@ -16,7 +19,44 @@ from streams import Stream, shortened
 _SHORT_ANSWER, _MEDIUM_PROMPT = 16, 700
 
 
-def _answers(server: Server, prompt: str, max_tokens: int) -> tuple[Stream, Stream]:
+class Answers(NamedTuple):
+    short: Stream
+    timed: Stream
+    profile: Counter[str]
+    """What the engine counted while it decoded `timed`."""
+
+
+def _counted(server: Server) -> Counter[str]:
+    stats = wire.decode(Stats, server.admin.get("/stats").raise_for_status().content)
+    totals = Counter[str]()
+    for cost in stats.step_costs:
+        if not cost.prefill:
+            totals.update(
+                steps=cost.count,
+                rows=cost.count * cost.tokens,
+                tokens=cost.committed_tokens,
+                verify=cost.verify_seconds,
+                draft=cost.draft_seconds,
+                read=cost.draft_read_seconds,
+            )
+    return totals
+
+
+def _profile(plain: Counter[str], tuned: Counter[str]) -> dict[str, float]:
+    """No tree can be verified faster than one token is, so the last figure bounds the speed-up."""
+    plain_step, steps = plain["verify"] / plain["steps"], tuned["steps"]
+    least_seconds = steps * plain_step + tuned["draft"] + tuned["read"]
+    return {
+        "tokens a step": tuned["tokens"] / steps,
+        "rows a step": tuned["rows"] / steps,
+        "verifying, in plain steps": tuned["verify"] / steps / plain_step,
+        "drafting, in plain steps": tuned["draft"] / steps / plain_step,
+        "the draft's prefill, in plain steps a step": tuned["read"] / steps / plain_step,
+        "decoding ÷ plain, if extra rows were free": tuned["tokens"] * plain_step / least_seconds,
+    }
+
+
+def _answers(server: Server, prompt: str, max_tokens: int) -> Answers:
     """A short answer from cold caches, and then a longer one whose decoding is timed.
 
     The second finds the prompt in the target's cache, which saves a minute. But the draft is loaded
@@ -27,7 +67,9 @@ def _answers(server: Server, prompt: str, max_tokens: int) -> tuple[Stream, Stre
     for each in ({"stable": {"algorithm": "NONE"}}, drafts):
         server.admin.put("/drafts", json=each).raise_for_status()
     time.sleep(INTERVAL_SECONDS + 1)  # In which the tuner meets the draft again.
-    return short, Stream(server.url, prompt, max_tokens, short.salt).run()
+    before = _counted(server)
+    timed = Stream(server.url, prompt, max_tokens, short.salt).run()
+    return Answers(short, timed, _counted(server) - before)
 
 
 def main(
@@ -43,7 +85,8 @@ def main(
             answers = {first.url: _answers(first, prompt.text, max_tokens)}
             medium = Stream(plain.url, shortened(prompt.text, _MEDIUM_PROMPT, model), 1).run()
             answers[second.url] = _answers(second, prompt.text, max_tokens)
-            (base_short, base), (short, ours) = answers[plain.url], answers[tuned.url]
+            base_short, base, base_profile = answers[plain.url]
+            short, ours, profile = answers[tuned.url]
             if ours.tokens != base.tokens:
                 raise SystemExit("the two servers gave different tokens")
             found = {
@@ -55,6 +98,7 @@ def main(
                 "its decoding alone ÷ plain": short.decoding_rate / base_short.decoding_rate,
                 f"prefill ÷ that of {_MEDIUM_PROMPT} tokens": base_short.prefill_rate
                 / medium.prefill_rate,
+                **_profile(base_profile, profile),
             }
             print(prompt.category, *(f"{ratio:.2f}" for ratio in found.values()), flush=True)
             for name, ratio in found.items():

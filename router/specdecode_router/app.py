@@ -22,12 +22,12 @@ from specdecode_control.logs import loggable_id
 from specdecode_control.serving.budget import ByteBudget
 from specdecode_control.serving.connections import CLIENT_LEFT, MAX_AGE_SECONDS
 from specdecode_control.serving.errors import ApiError, release_frames
+from specdecode_control.serving.occupancy import Occupancy
 from specdecode_router.backends import Pool
 from specdecode_router.connection import Connection
 from specdecode_router.downstream import ClientGoneError, Downstream
 from specdecode_router.forwarding import Forwarding, Shared
 from specdecode_router.metrics import Metrics
-from specdecode_control.serving.occupancy import Occupancy
 from specdecode_router.settings import Settings
 from specdecode_router.upstream import Head
 

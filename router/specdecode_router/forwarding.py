@@ -21,6 +21,7 @@ import aiohttp
 from specdecode_control.serving import relay
 from specdecode_control.serving.budget import ByteBudget, Reservation
 from specdecode_control.serving.errors import ApiError, release_frames
+from specdecode_control.serving.occupancy import Occupancy
 from specdecode_control.serving.relay import Frame, Resumption
 from specdecode_router.affinity import affinity_key
 from specdecode_router.backends import TICK_SECONDS, Backend, Pool
@@ -28,7 +29,6 @@ from specdecode_router.balancer import choose
 from specdecode_router.downstream import Downstream
 from specdecode_router.headers import passed_on
 from specdecode_router.metrics import Loss, Metrics
-from specdecode_control.serving.occupancy import Occupancy
 from specdecode_router.upstream import Head, read_frames
 
 _log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.metrics import disable_created_metrics
 
 from specdecode_control.serving.budget import ByteBudget
+from specdecode_control.serving.occupancy import Occupancy
 from specdecode_router.backends import Pool
 from specdecode_router.balancer import Choice
-from specdecode_control.serving.occupancy import Occupancy
 
 Loss = Literal["no_pod", "two_faults", "not_resumable"]
 
