@@ -166,7 +166,8 @@ def test_a_regex_follows_each_path_of_the_tree(with_and_without_drafts):
 
 
 def test_every_page_is_free_after_rejections_aborts_and_preemption(server, draft_folder):
-    fields = {"max_tokens": 70, "ignore_eos": True, "temperature": 0.5, "seed": 1}
+    # Long enough to overflow the cache together, however slowly the prompts are paced in.
+    fields = {"max_tokens": 220, "ignore_eos": True, "temperature": 0.5, "seed": 1}
     prompts = [[first, *range(3, 70)] for first in range(12)]
     server.draft_with("NONE")
     expected = [choice.token_ids for choice in server.complete(prompts, **fields).choices]
