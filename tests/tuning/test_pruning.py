@@ -1,6 +1,8 @@
 """What the engine does with a tuner's prices and probes."""
 
+from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -8,6 +10,7 @@ from engines import job, prompt_of, run_one, start
 from servers import Server, wait_for
 from specdecode_control.policy import PROBE_STEPS, Band, Probes
 from specdecode_control.tuning.window import between
+from specdecode_runtime.speculative.drafters.tree_builder import TreeBuilder
 from tiny_drafts import TARGET, VOCAB
 from tiny_models import write_model, write_noisy_copy
 
@@ -36,6 +39,18 @@ def test_a_dearer_step_makes_drafting_stop_sooner(drafts):
     for engine in engines:
         run_one(engine, LONG)
     assert levels_per_step(engines[0]) > levels_per_step(engines[1]) > 0
+
+
+@pytest.mark.parametrize("name", ["dflash", "dspark"])
+def test_a_blocks_tree_stops_at_its_node_prices_and_not_at_the_price_of_a_pass(drafts, name):
+    def levels(**prices):
+        engine = start(TARGET, drafts[name], replace(PRICED, steps=4, **prices))
+        with patch.object(TreeBuilder, "grow", autospec=True, side_effect=TreeBuilder.grow) as grow:
+            run_one(engine, job(prompt_of(9, vocab=VOCAB), 20))
+        return max(Counter(call.args[0] for call in grow.call_args_list).values())
+
+    assert levels(node_prices=(1.0,), step_price=0) == 1
+    assert levels(node_prices=(0.0,), step_price=9) == 4
 
 
 def test_probes_judge_a_paused_draft_without_verifying_its_trees(drafts):

@@ -137,11 +137,16 @@ class TreePolicy:
         ]
 
     def _worth_expanding(
-        self, step: DraftStep, requests: Sequence[Request], trees: DraftTrees, frontier: Tensor
+        self,
+        step: DraftStep,
+        band: Band,
+        requests: Sequence[Request],
+        trees: DraftTrees,
+        frontier: Tensor,
     ) -> list[int]:
         """The `EarlyExit`. It keeps the frontier nodes whose chance is above the node price, if
         `next chance * sum(chance - node price) > step price`, and otherwise none."""
-        band, depth, frontiers = step.band, trees.levels, frontier.tolist()
+        depth, frontiers = trees.levels, frontier.tolist()
         if not band.node_prices or isinstance(band, ProbingBand):
             return [sum(column >= 0 for column in columns) for columns in frontiers]
         places = [(-1, row, _is_sampled(request)) for row, request in enumerate(requests)]

@@ -158,7 +158,9 @@ class BlockDrafter(Drafter):
         states = states[:, first : first + depth].flatten(0, 1).contiguous()
         logits = head.linear(states)
         roots = {item: Span((), item.end, (), outputs=1) for item in ready}
-        builder = TreeBuilder(replace(step, early_exit=None), roots, depth, self._page_size)
+        # A further level takes no pass, so only the node prices can stop the tree.
+        band = replace(step.band, step_price=None)
+        builder = TreeBuilder(replace(step, band=band), roots, depth, self._page_size)
         for level in range(depth):
             if not builder.growing:
                 break
