@@ -1,7 +1,7 @@
 """What routing by prefix gains on three real pods: a plain Service against the router.
 
 It drives the local cluster with the e2e tests' helpers:
-PYTHONPATH=e2e/support e2e/kx .venv/bin/python benchmarks/affinity.py
+PYTHONPATH=e2e/support:tests/support e2e/kx .venv/bin/python benchmarks/affinity.py
 """
 
 import os
@@ -9,12 +9,12 @@ import statistics
 
 import typer
 
-from cluster import Deployed, eventually, get, kubectl, manifest
+from cluster import Deployed, eventually, kubectl, manifest
 from conversations import converse
+from tiny_pods import ONE_CORE, ROUTER
 
 _NAME = "affinity-benchmark"
 _PODS = 3
-_LITTLE_CPU = {"requests": {"cpu": "10m"}}
 
 
 def _measure(deployed: Deployed, through: str, conversations: int) -> None:
@@ -28,25 +28,16 @@ def _measure(deployed: Deployed, through: str, conversations: int) -> None:
     )
 
 
-def _only_routers_serve(deployed: Deployed) -> bool:
-    slices = get("endpointslices", f"--selector=kubernetes.io/service-name={_NAME}")["items"]
-    serving = {each["targetRef"]["name"] for one in slices for each in one.get("endpoints") or []}
-    return bool(serving) and serving <= {pod["metadata"]["name"] for pod in deployed.routers()}
-
-
 def main(conversations: int = 8) -> None:
     if not os.environ.get("SPECDECODE_LOCAL_CLUSTER"):
         raise SystemExit("This needs the local cluster. Run it through e2e/kx.")
     deployed = Deployed(_NAME)
-    one_thread = _LITTLE_CPU | {"limits": {"cpu": 1}}
-    kubectl("create", "-f-", stdin=manifest(_NAME, replicas=_PODS, resources=one_thread))
+    kubectl("create", "-f-", stdin=manifest(_NAME, replicas=_PODS, resources=ONE_CORE))
     try:
         deployed.wait_until_ready()
         eventually(lambda: deployed.status.get("readyReplicas") == _PODS)
         _measure(deployed, "A plain Service", conversations)
-        deployed.edit(router={"resources": _LITTLE_CPU})
-        eventually(lambda: _only_routers_serve(deployed))
-        eventually(lambda: min(deployed.router_metric('backends{state="ready"}')) == _PODS)
+        deployed.route(ROUTER, pods=_PODS)
         _measure(deployed, "The router", conversations)
     finally:
         deployed.delete()

@@ -43,7 +43,10 @@ def _counted(server: Server) -> Counter[str]:
 
 
 def _profile(plain: Counter[str], tuned: Counter[str]) -> dict[str, float]:
-    """No tree can be verified faster than one token is, so the last figure bounds the speed-up."""
+    """The last figure is the most that faster verifying could give with the trees that ran.
+
+    Rows are approximate, since the engine counts steps by ranges of sizes.
+    """
     plain_step, steps = plain["verify"] / plain["steps"], tuned["steps"]
     least_seconds = steps * plain_step + tuned["draft"] + tuned["read"]
     return {

@@ -17,6 +17,7 @@ from cluster import (
     get,
     kubectl,
     manifest,
+    names,
     on_claim,
     operator_down,
 )
@@ -72,10 +73,6 @@ def answer(deployed):
     return complete(deployed).choices[0].token_ids
 
 
-def names(objects):
-    return sorted(each["metadata"]["name"] for each in objects)
-
-
 def kinds(deployed):
     return sorted(child["kind"] for child in deployed.children())
 
@@ -85,8 +82,7 @@ def test_two_pods_serve_as_one_replica_behind_their_leader(group):
     assert len(answer(group)) == 12
     assert (group.status["replicas"], group.status["readyReplicas"]) == (1, 1)
     assert names(group.leaders()) == [leader]
-    (endpoints,) = get("endpointslices", f"-l=kubernetes.io/service-name={group.name}")["items"]
-    assert [each["targetRef"]["name"] for each in endpoints["endpoints"]] == [leader]
+    assert group.endpoints() == [leader]
     metrics = httpx.get(f"http://{group.name}:8000/metrics").text
     assert 'specdecode_expert_tokens_total{expert="5",rank="1"}' in metrics
 

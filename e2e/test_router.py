@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from cluster import Deployed, eventually, get, kubectl, manifest, metric
+from cluster import Deployed, eventually, get, kubectl, manifest, metric, names
 from conversations import converse
 from processes import command_lines, rank_process
 from tiny_pods import ONE_CORE, ROUTER, tiny_model
@@ -54,26 +54,10 @@ def load(transcript, requests):
     return transcript.streaming(requests, streams=len(requests))
 
 
-def endpoints():
-    (found,) = get("endpointslices", f"-l=kubernetes.io/service-name={NAME}")["items"]
-    return {each["targetRef"]["name"] for each in found.get("endpoints") or []}
-
-
-def names(pods):
-    return {pod["metadata"]["name"] for pod in pods}
-
-
-def route(deployed, *, pods):
-    deployed.edit(router=WITH_ROUTER)
-    eventually(lambda: deployed.status.get("router") == {"readyReplicas": 2, "inService": True})
-    eventually(lambda: endpoints() == names(deployed.routers()))
-    eventually(lambda: min(deployed.router_metric('backends{state="ready"}')) >= pods)
-
-
 def test_turning_the_router_on_drops_no_request_and_restarts_no_pod(deployed, transcript):
     processes = deployed.processes()
     with load(transcript, SHORT_REQUESTS):
-        route(deployed, pods=3)
+        deployed.route(WITH_ROUTER, pods=3)
         eventually(lambda: sum(deployed.router_metric("requests_total")))
     deployed.wait_for("Ready", "Serving")
     assert deployed.processes() == processes
@@ -82,7 +66,7 @@ def test_turning_the_router_on_drops_no_request_and_restarts_no_pod(deployed, tr
 
 
 def test_follow_up_turns_find_their_prefix(deployed):
-    route(deployed, pods=3)
+    deployed.route(WITH_ROUTER, pods=3)
     turns = converse(deployed.client(), NAME, conversations=18, turns=5, at_once=6)
     found = sum(turn.found_its_prefix for turn in turns)
     print(f"{found} of {len(turns)} follow-up turns found their prefix")
@@ -126,7 +110,7 @@ def test_a_pods_fault_fails_no_request_and_changes_no_token(deployed, transcript
     def moves():
         return sum(deployed.router_metric("moves_total"))
 
-    route(deployed, pods=2)
+    deployed.route(WITH_ROUTER, pods=2)
     before = moves()
     with load(transcript, REQUESTS), fault(eventually(lambda: busiest(deployed))):
         eventually(lambda: moves() > before)
@@ -135,10 +119,10 @@ def test_a_pods_fault_fails_no_request_and_changes_no_token(deployed, transcript
 
 
 def test_turning_the_router_off_drops_no_request_and_leaves_nothing(deployed, transcript):
-    route(deployed, pods=1)
+    deployed.route(WITH_ROUTER, pods=1)
     with load(transcript, SHORT_REQUESTS):
         deployed.edit(router=None)
         eventually(lambda: not deployed.routers())
     eventually(lambda: len(get("services", deployed.selector)["items"]) == 1)
-    assert endpoints() <= names(deployed.pods())
+    assert set(deployed.endpoints()) <= set(names(deployed.pods()))
     assert "router" not in deployed.status

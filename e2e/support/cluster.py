@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +96,10 @@ def specdecode(*arguments: str) -> str:
     return run("env", path, "COLUMNS=200", "kubectl", "specdecode", *arguments)
 
 
+def names(objects: Iterable[Json]) -> list[str]:
+    return sorted(each["metadata"]["name"] for each in objects)
+
+
 def signing_key() -> str:
     secret = get(f"--namespace={OPERATOR_NAMESPACE}", "secret/specdecode-signing-key")
     return base64.b64decode(secret["data"]["key.pem"]).decode()
@@ -180,6 +184,19 @@ class Deployed:
         selector = get("sdd", self.name, "--subresource=scale")["status"]["selector"]
         pods = get("pods", "--selector", selector).get("items", [])
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def endpoints(self) -> list[str]:
+        """The names of the pods behind its Service."""
+        slices = get("endpointslices", f"-l=kubernetes.io/service-name={self.name}")["items"]
+        found = (each for one in slices for each in one.get("endpoints") or [])
+        return sorted(each["targetRef"]["name"] for each in found)
+
+    def route(self, router: Json, *, pods: int) -> None:
+        """Turns the routers on, and waits until they alone serve and each knows of so many pods."""
+        self.edit(router=router)
+        eventually(lambda: self.status.get("router") == {"readyReplicas": 2, "inService": True})
+        eventually(lambda: self.endpoints() == names(self.routers()))
+        eventually(lambda: min(self.router_metric('backends{state="ready"}')) >= pods)
 
     def routers(self) -> list[Json]:
         """With those that are ending."""
