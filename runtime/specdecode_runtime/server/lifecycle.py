@@ -1,9 +1,9 @@
 """Runs the API process, from binding its ports to its exit.
 
 The ports are bound before the model loads, so that probes are answered during a long download.
-After SIGTERM, the server refuses requests on new connections, serves one more on each kept one, and
-exits once it has been quiet for a moment. SIGINT cuts that short. If the engine dies, the open
-requests get their errors, and the process exits so that it can be restarted.
+After SIGTERM, the server refuses requests on new connections and takes one more on a kept one. Once
+it has been quiet for a moment, it closes the idle ones and exits. SIGINT cuts that short. If the
+engine dies, the open requests get their errors, and the process exits so that it can be restarted.
 """
 
 import asyncio
