@@ -41,9 +41,9 @@ from specdecode_runtime.runner.graphs.replay import GraphCapture
 from specdecode_runtime.runner.model_runner import ModelRunnerOutput
 from specdecode_runtime.runner.target import Target
 
-EarlyExit = Callable[[Band, Sequence[Request], DraftTrees, Tensor], list[int]]
+EarlyExit = Callable[["DraftStep", Sequence[Request], DraftTrees, Tensor], list[int]]
 """Takes the growing trees and their frontiers, and says how many frontier nodes of each are worth
-expanding at the band's prices. It reads the device."""
+expanding at the step's prices. It reads the device."""
 
 
 class PromptReading:

@@ -12,7 +12,7 @@ reads no clock, so all ranks decide alike.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class TreePolicy:
                 scheduled = sorted(drafting, key=lambda item: item.end)[:1]
         elif step.may_read and matches:
             scheduled = self._not_covered(step, matches)
-        early_exit = partial(self._worth_expanding, step) if step.may_read else None
+        early_exit = self._worth_expanding if step.may_read else None
         return replace(step, scheduled=scheduled, early_exit=early_exit)
 
     def merge(
@@ -137,16 +137,11 @@ class TreePolicy:
         ]
 
     def _worth_expanding(
-        self,
-        step: DraftStep,
-        band: Band,
-        requests: Sequence[Request],
-        trees: DraftTrees,
-        frontier: Tensor,
+        self, step: DraftStep, requests: Sequence[Request], trees: DraftTrees, frontier: Tensor
     ) -> list[int]:
         """The `EarlyExit`. It keeps the frontier nodes whose chance is above the node price, if
         `next chance * sum(chance - node price) > step price`, and otherwise none."""
-        depth, frontiers = trees.levels, frontier.tolist()
+        band, depth, frontiers = step.band, trees.levels, frontier.tolist()
         if not band.node_prices or isinstance(band, ProbingBand):
             return [sum(column >= 0 for column in columns) for columns in frontiers]
         places = [(-1, row, _is_sampled(request)) for row, request in enumerate(requests)]

@@ -139,7 +139,7 @@ class TreeBuilder:
             each.count = 0 if is_done else min(self._width, each.item.room - each.column)
         if step.early_exit and any(each.count for each in self.growing):
             requests = [each.item.request for each in self.frontiers]
-            worthwhile = step.early_exit(step.band, requests, self._best, self._columns)
+            worthwhile = step.early_exit(step, requests, self._best, self._columns)
             for each, count in zip(self.frontiers, worthwhile, strict=True):
                 each.count = min(each.count, count)
         self.growing = [each for each in self.growing if each.count]
