@@ -187,9 +187,8 @@ class Deployed:
 
     def endpoints(self) -> list[str]:
         """The names of the pods behind its Service."""
-        slices = get("endpointslices", f"-l=kubernetes.io/service-name={self.name}")["items"]
-        found = (each for one in slices for each in one.get("endpoints") or [])
-        return sorted(each["targetRef"]["name"] for each in found)
+        (found,) = get("endpointslices", f"-l=kubernetes.io/service-name={self.name}")["items"]
+        return sorted(each["targetRef"]["name"] for each in found.get("endpoints") or [])
 
     def route(self, router: Json, *, pods: int) -> None:
         """Turns the routers on, and waits until they alone serve and each knows of so many pods."""
